@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from rematch import api
-from rematch.notices import Notices
-from rematch.repairer import Repairer
-from rematch.session import DEFAULT_CHECK_RATE
+from rematch._support.session import DEFAULT_CHECK_RATE
+from rematch.policies.notices import Notices
+from rematch.policies.repair import Repairer
 
 pytest.register_assert_rewrite("trials")
 

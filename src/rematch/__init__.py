@@ -17,9 +17,9 @@ if TYPE_CHECKING:
         explain,
         register_state,
     )
-    from rematch.finding import Finding, RecomputationError, Report
     from rematch.planner import Plan, plan
-    from rematch.region import is_recomputing
+    from rematch.recompute.region import is_recomputing
+    from rematch.report.finding import Finding, RecomputationError, Report
 
 __version__ = "0.1.0"
 
@@ -41,11 +41,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Finding": "finding",
+    "Finding": "report.finding",
     "Plan": "planner",
-    "RecomputationError": "finding",
-    "Report": "finding",
-    "is_recomputing": "region",
+    "RecomputationError": "report.finding",
+    "Report": "report.finding",
+    "is_recomputing": "recompute.region",
     "plan": "planner",
 }
 

@@ -9,15 +9,17 @@ from typing import Any, TypeVar
 
 import torch.utils.checkpoint
 
-from rematch import guardian
+from rematch._support.session import DEFAULT_CHECK_RATE, checked_rate
 from rematch._torch import compiler
-from rematch.explainer import Explainer
-from rematch.finding import Report
-from rematch.notices import Notices
-from rematch.repairer import Repairer
-from rematch.session import DEFAULT_CHECK_RATE, checked_rate
-from rematch.state import bounds, capture, values
+from rematch.policies import guardian
+from rematch.policies.diagnose import Explainer
+from rematch.policies.notices import Notices
+from rematch.policies.repair import Repairer
+from rematch.report.finding import Report
+from rematch.state import capture
 from rematch.state.change import Path, Root
+from rematch.state.kinds import values
+from rematch.state.search import bounds
 
 T = TypeVar("T")
 

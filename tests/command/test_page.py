@@ -5,8 +5,8 @@ from html.parser import HTMLParser
 import pytest
 
 from processes import chromium
-from rematch.finding import Finding, Location, Report, Row
 from rematch.report import files, html
+from rematch.report.finding import Finding, Location, Report, Row
 
 HOSTILE = "</code></td></pre><img src=x onerror=\"document.title='ran'\"><script>alert(1)</script>&lt;é"
 

@@ -13,7 +13,7 @@ PROBE = """
     handlers = [str(signal.getsignal(number)) for number in (2, 13, 15)]
     print(json.dumps([sys.argv, __name__, sys.path, sys.stdin.read(), handlers, "torch" in sys.modules]))
 """
-IS_COVERED = "import sys; print('covered:', 'rematch.agent' in sys.modules)"
+IS_COVERED = "import sys; print('covered:', 'rematch.inject.startup' in sys.modules)"
 
 
 @pytest.mark.parametrize(

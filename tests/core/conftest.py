@@ -1,7 +1,7 @@
 import pytest
 
 import rematch
-from rematch import guardian
+from rematch.policies import guardian
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from torch import nn
 
 import rematch
 from core.parts import WIDTH, Block, Scale, batch, call, stack, stack_job, through
-from rematch.state import bounds
+from rematch.state.search import bounds
 from trials import differences, faults, reference, snapshot, train, trial
 
 CONTEXTS = pytest.mark.parametrize("context", [rematch.enabled, rematch.explain])

@@ -7,7 +7,7 @@ import torch
 
 import rematch
 from core.parts import stack, stack_job, through
-from rematch import fingerprint
+from rematch.recompute import fingerprint
 from trials import trial
 
 

@@ -10,7 +10,8 @@ import torch
 
 import rematch
 from processes import ROOT, chromium
-from rematch import Plan, cli_plan
+from rematch import Plan
+from rematch.cli import plan
 
 FACTORIES = """
 import torch
@@ -62,8 +63,8 @@ def run(tmp_path, monkeypatch, capsys):
 
     def command(model, flags="--seq-len 128 --global-batch 4"):
         parser = argparse.ArgumentParser()
-        cli_plan.add_arguments(parser)
-        status = cli_plan.run(parser.parse_args(["--model", model, "--gpu", "A40", *shlex.split(flags)]))
+        plan.add_arguments(parser)
+        status = plan.run(parser.parse_args(["--model", model, "--gpu", "A40", *shlex.split(flags)]))
         return status, "".join(capsys.readouterr())
 
     return command

@@ -53,7 +53,7 @@ def test_a_config_needs_transformers(monkeypatch):
 
 def test_the_options_load_without_torch_and_a_plan_without_scipy():
     code = (
-        "import sys, rematch.cli_plan, rematch.report.plan_html; assert 'torch' not in sys.modules;"
+        "import sys, rematch.cli.plan, rematch.report.plan_html; assert 'torch' not in sys.modules;"
         "from rematch import Plan; assert not {'scipy', 'transformers'} & set(sys.modules)"
     )
     done = python("-c", code)

@@ -20,8 +20,8 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
+from rematch._support.patching import replace
 from rematch._torch.tensors import follow
-from rematch.patching import replace
 
 _stock: Any = torch.utils.checkpoint
 CheckpointError: type[Exception] = getattr(_stock, "CheckpointError", RuntimeError)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rematch.patching import after_import, replace
+from rematch._support.patching import after_import, replace
 
 _frames: Any = torch._C._dynamo.eval_frame
 CAN_PIN_GRAPHS = hasattr(_frames, "_set_lru_cache")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rematch.patching import replace
+from rematch._support.patching import replace
 
 _C: Any = torch._C
 backward_id: Callable[[], int] = _C._current_graph_task_id

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from rematch.origin import is_platform_module
+from rematch._support.origin import is_platform_module
 from rematch.state.change import Aspect, Path, Root
-from rematch.state.streams import NOT_PRESERVED
+from rematch.state.kinds.streams import NOT_PRESERVED
 
 LIBRARY_DROPS_RNG = (
     "a library passes this: turn its checkpointing off and use the model's own "

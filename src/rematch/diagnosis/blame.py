@@ -6,20 +6,20 @@ from typing import Any
 
 from torch import Tensor
 
-from rematch import frames
+from rematch._support.origin import Origin
 from rematch._torch import engine
 from rematch._torch.tensors import storage_id
 from rematch._torch.threadstate import DispatchKeys, Unobserved
-from rematch.diagnosis import locate
 from rematch.diagnosis.advice import LIBRARY_DROPS_RNG, advise
-from rematch.diagnosis.evidence import Evidence, region_name, whereabouts
-from rematch.diagnosis.naming import module_path, path_names, path_text, show
-from rematch.diagnosis.trace import Op, Trace
-from rematch.finding import Finding
-from rematch.origin import Origin
-from rematch.region import Region
+from rematch.diagnosis.describe import locate
+from rematch.diagnosis.describe.evidence import Evidence, region_name, whereabouts
+from rematch.diagnosis.describe.naming import module_path, path_names, path_text, show
+from rematch.diagnosis.op_trace import Op, Trace
+from rematch.recompute import frames
+from rematch.recompute.region import Region
+from rematch.report.finding import Finding
 from rematch.state.change import Aspect, Change, Path, Root
-from rematch.state.streams import NOT_PRESERVED
+from rematch.state.kinds.streams import NOT_PRESERVED
 
 
 def key_of(path: Path) -> str:

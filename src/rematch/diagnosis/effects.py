@@ -6,14 +6,14 @@ import enum
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 
-from rematch.diagnosis import locate
 from rematch.diagnosis.advice import advise, once
 from rematch.diagnosis.blame import key_of, writer
-from rematch.diagnosis.evidence import region_name, whereabouts
-from rematch.diagnosis.lab import Lab
-from rematch.diagnosis.naming import module_path, path_names, path_text, show_digest
-from rematch.finding import Finding
-from rematch.region import Attempt, Effect, Recipe, Region
+from rematch.diagnosis.describe import locate
+from rematch.diagnosis.describe.evidence import region_name, whereabouts
+from rematch.diagnosis.describe.naming import module_path, path_names, path_text, show_digest
+from rematch.diagnosis.experiments import Lab
+from rematch.recompute.region import Attempt, Effect, Recipe, Region
+from rematch.report.finding import Finding
 from rematch.state.change import Aspect, Root
 
 Lead = tuple[str, Callable[[], Finding]]  # a finding's key, and the way to make the finding

@@ -6,19 +6,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from rematch import fingerprint, frames
 from rematch._torch import engine
-from rematch.diagnosis import locate
 from rematch.diagnosis.blame import blame, key_of, touching
-from rematch.diagnosis.evidence import Evidence, first_line, region_name, whereabouts
-from rematch.diagnosis.lab import Lab
-from rematch.diagnosis.naming import module_path, path_text
-from rematch.diagnosis.trace import Op, Trace
-from rematch.finding import Finding
-from rematch.record import Saved
-from rematch.region import Attempt, Recipe, Region
+from rematch.diagnosis.describe import locate
+from rematch.diagnosis.describe.evidence import Evidence, first_line, region_name, whereabouts
+from rematch.diagnosis.describe.naming import module_path, path_text
+from rematch.diagnosis.experiments import Lab
+from rematch.diagnosis.op_trace import Op, Trace
+from rematch.recompute import fingerprint, frames
+from rematch.recompute.region import Attempt, Recipe, Region
+from rematch.recompute.saved import Saved
+from rematch.report.finding import Finding
 from rematch.state.change import Change
-from rematch.state.tensors import NOT_COPIED
+from rematch.state.kinds.tensors import NOT_COPIED
 
 
 def double_unpack(region: Region, holder: Any) -> Finding:

@@ -18,15 +18,15 @@ from torch import Tensor, nn
 from rematch._torch import engine
 from rematch._torch import tensors as internals
 from rematch._torch.threadstate import Unobserved
-from rematch.diagnosis import locate
-from rematch.diagnosis.evidence import first_line, whereabouts
-from rematch.diagnosis.lab import Lab
-from rematch.diagnosis.naming import path_text
-from rematch.finding import Finding, Gradients
-from rematch.region import Attempt, Recipe, Region
-from rematch.state import bounds
+from rematch.diagnosis.describe import locate
+from rematch.diagnosis.describe.evidence import first_line, whereabouts
+from rematch.diagnosis.describe.naming import path_text
+from rematch.diagnosis.experiments import Lab
+from rematch.recompute.region import Attempt, Recipe, Region
+from rematch.report.finding import Finding, Gradients
 from rematch.state.change import ATOMS, Aspect, Path, Root
-from rematch.state.walk import attributes_of, slots_of
+from rematch.state.search import bounds
+from rematch.state.search.walk import attributes_of, slots_of
 
 Alarm = Callable[[Callable[[], Finding]], None]
 Leaving = dict[Hashable, tuple[Tensor, Path]]

@@ -8,22 +8,22 @@ from typing import Any
 
 import torch
 
-from rematch import frames
 from rematch._torch import checkpointing, compiler
 from rematch._torch.tensors import storage_id
 from rematch._torch.threadstate import Unobserved
-from rematch.diagnosis import locate
 from rematch.diagnosis.blame import blame
-from rematch.diagnosis.evidence import Evidence, region_name
-from rematch.diagnosis.lab import Lab
-from rematch.diagnosis.naming import path_names, path_text
-from rematch.diagnosis.trace import Op, Trace, apart
-from rematch.finding import Finding
-from rematch.frames import Line
-from rematch.record import Level, Saved
-from rematch.region import Attempt, Recipe
+from rematch.diagnosis.describe import locate
+from rematch.diagnosis.describe.evidence import Evidence, region_name
+from rematch.diagnosis.describe.naming import path_names, path_text
+from rematch.diagnosis.experiments import Lab
+from rematch.diagnosis.op_trace import Op, Trace, apart
+from rematch.recompute import frames
+from rematch.recompute.frames import Line
+from rematch.recompute.region import Attempt, Recipe
+from rematch.recompute.saved import Level, Saved
+from rematch.report.finding import Finding
 from rematch.state.change import Aspect
-from rematch.state.tensors import NOT_COPIED
+from rematch.state.kinds.tensors import NOT_COPIED
 
 Outcome = tuple[Finding, Recipe | None]
 NO_EXPERIMENT = "unconfirmed: the region communicates with other ranks, so this rank cannot rerun it alone"

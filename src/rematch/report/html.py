@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 from html import escape
 
-from rematch.finding import Finding, Location, Report, Row
 from rematch.report import text
+from rematch.report.finding import Finding, Location, Report, Row
 from rematch.report.page import page
 
 _AROUND = 2

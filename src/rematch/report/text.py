@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, TextIO
 
 if TYPE_CHECKING:
-    from rematch.finding import Finding, Location, Report
+    from rematch.report.finding import Finding, Location, Report
 
 _COLOURS = {"error": "1;31", "note": "1;33", "frame": "1;34", "strong": "1", "help": "1;32"}
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")

@@ -15,15 +15,16 @@ from torch import Tensor, nn
 from rematch._torch.checkpointing import Call
 from rematch._torch.modules import children
 from rematch._torch.threadstate import FUNCTION_MODES, Unobserved, is_observer
-from rematch.state import bounds, patches, streams, values, walk
 from rematch.state.change import Change, Path, Root, Snapshot
-from rematch.state.context import ContextVariables, ThreadLocals
-from rematch.state.dispatch import Dispatch
-from rematch.state.modes import Modes
-from rematch.state.reach import Reach
-from rematch.state.references import Detached, References
-from rematch.state.settings import Settings
-from rematch.state.tensors import Inputs, Tensors
+from rematch.state.kinds import patches, streams, values
+from rematch.state.kinds.context import ContextVariables, ThreadLocals
+from rematch.state.kinds.dispatch import Dispatch
+from rematch.state.kinds.modes import Modes
+from rematch.state.kinds.references import Detached, References
+from rematch.state.kinds.settings import Settings
+from rematch.state.kinds.tensors import Inputs, Tensors
+from rematch.state.search import bounds, walk
+from rematch.state.search.reach import Reach
 
 MOST_CACHED = 8192
 

@@ -1,0 +1,40 @@
+"""Whose code a file holds: the user's, a library's, or the platform's (torch, Python, rematch)."""
+
+import enum
+import functools
+import os
+import sys
+import sysconfig
+
+
+class Origin(enum.IntEnum):
+    USER = 0
+    LIBRARY = 1
+    PLATFORM = 2
+
+
+_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_SCRIPTS = sysconfig.get_path("scripts") + os.sep
+_PLATFORM_PACKAGES = sys.stdlib_module_names | {"torch", "functorch", "numpy", "rematch", "typing_extensions"}
+# A user's own file may bear the name of one of these, and no region runs the standard ones.
+_PLATFORM_PACKAGES -= {"code", "test", "profile", "trace", "parser", "token"}
+
+
+@functools.cache
+def of_file(name: str) -> Origin:
+    if name.startswith((_OWN, "<frozen", "<eval_with_key")) or "torchinductor_" in name:
+        return Origin.PLATFORM
+    parts = name.split(os.sep)
+    for folder in ("site-packages", "dist-packages"):
+        if folder in parts[:-1]:
+            return Origin.PLATFORM if parts[parts.index(folder) + 1] in _PLATFORM_PACKAGES else Origin.LIBRARY
+    torch_file = getattr(sys.modules.get("torch"), "__file__", None)
+    if name.startswith(_STANDARD) or (torch_file and name.startswith(os.path.dirname(torch_file) + os.sep)):
+        return Origin.PLATFORM
+    return Origin.LIBRARY if name.startswith(_SCRIPTS) else Origin.USER
+
+
+def is_platform_module(name: object) -> bool:
+    """Whether the module called `name` belongs to torch, NumPy, rematch or the standard library."""
+    return isinstance(name, str) and name.partition(".")[0] in _PLATFORM_PACKAGES

@@ -1,0 +1,85 @@
+"""The `rematch` command. It must answer `--help` without importing torch."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from rematch import __version__
+from rematch._support.session import DEFAULT_CHECK_RATE, checked_rate
+from rematch.cli import explain, launch, plan
+
+_SCRIPT = "(script.py | -m module | command) [arguments ...]"
+
+
+def _rate(word: str) -> float:
+    try:
+        return checked_rate(float(word))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give a share of the calls, from 0 to 1, not {word!r}") from None
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(
+        prog="rematch", description="Activation checkpointing that you can trust."
+    )
+    parser.add_argument("--version", action="version", version=f"rematch {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str, usage: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=summary, description=summary.capitalize() + ".", usage=usage, allow_abbrev=False
+        )
+
+    usage = f"rematch explain [--json FILE] [--html FILE] [--steps N] {_SCRIPT}"
+    diagnose = add("explain", "find out why a script's recomputation differs from its forward", usage)
+    diagnose.epilog = (
+        "Exit status: 1 an error was found; 2 bad usage, another failure, or no checkpointed region ran; "
+        "130 interrupted; else 0."
+    )
+    explain.add_arguments(diagnose)
+    run = add(
+        "run",
+        "run a script with its recomputation kept consistent",
+        f"rematch run [--check-rate R] {_SCRIPT}",
+    )
+    run.epilog = "Exit status: the script's own, and never 0 if rematch stopped it."
+    run.add_argument(
+        "--check-rate",
+        type=_rate,
+        default=DEFAULT_CHECK_RATE,
+        metavar="R",
+        help="share of calls whose values are compared, after each region's first "
+        "(default: %(default)s; 1 for all)",
+    )
+    plan.add_arguments(add("plan", "choose the micro-batch and the checkpointing that fit"))
+    return parser, {"explain": diagnose, "run": run}
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """rematch's own options, all of them long, come first. The rest belongs to the script."""
+    at = 1
+    while at < len(words) and (words[at] == "-h" or words[at].startswith("--")):
+        if words[at] == "--":
+            return words[:at], words[at + 1 :]
+        at += 1 if "=" in words[at] or words[at] in ("-h", "--help") else 2
+    return words[:at], words[at:]
+
+
+def main(argv: list[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    parser, launching = _parsers()
+    if not words or words[0] not in launching:
+        return plan.run(parser.parse_args(words))
+    own, script = _split(words)
+    args = launching[own[0]].parse_args(own[1:])
+    try:
+        command = launch.command_line(script)
+        if own[0] == "explain":
+            return explain.run(args, command)
+        launch.become(launch.new_session("run", check_rate=args.check_rate), command)
+    except (launch.UsageError, OSError) as error:
+        print(f"rematch {own[0]}: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

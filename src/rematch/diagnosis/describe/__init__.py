@@ -1,0 +1,1 @@
+"""The parts of a finding: names, lines of source, and the first op that differs."""

@@ -1,0 +1,148 @@
+"""The parts that every finding about a mismatch shares: its consequence and its first differing op."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any
+
+from rematch._support.origin import Origin
+from rematch.diagnosis.describe import locate
+from rematch.diagnosis.describe.naming import function_name, module_path
+from rematch.diagnosis.experiments import Lab
+from rematch.diagnosis.op_trace import Op, Trace, align
+from rematch.recompute import fingerprint
+from rematch.recompute.frames import Stack
+from rematch.recompute.region import Attempt, Region
+from rematch.recompute.saved import Level, Saved
+from rematch.report.finding import Finding, Row
+
+_MOST_ROWS = 400
+
+
+def whereabouts(region: Region) -> locate.Whereabouts:
+    return locate.Whereabouts.of(region.stack, region.module)
+
+
+def region_name(region: Region) -> str:
+    return module_path(region.module) or function_name(region.call.fn)
+
+
+def first_line(error: BaseException) -> str:
+    text = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {text if len(text) <= 110 else text[:109] + '…'}"
+
+
+@dataclass
+class Evidence:
+    lab: Lab
+    failed: Attempt
+    forward: Trace = field(default_factory=Trace)  # a pass that is known to equal the forward
+    again: Trace = field(default_factory=Trace)
+
+    def __post_init__(self) -> None:
+        is_slight = self.failed.difference.level is Level.ROUNDING
+        self.limit = 0.0 if is_slight else fingerprint.rounding(saved.form[1] for saved in self.lab.expected)
+        self.pairs = align(self.forward.ops, self.again.ops, self.limit)
+        differing = [(a, b) for a, b, differs in self.pairs if differs]
+        # A transposed weight differs before the product that uses it, but the user wrote only the product.
+        computing = (
+            pair
+            for pair in differing
+            if not (pair[0] and pair[1] and pair[0].is_view and pair[0].shapes == pair[1].shapes)
+        )
+        self.first = next(computing, next(iter(differing), None))
+
+    @property
+    def op(self) -> Op | None:
+        return None if self.first is None else self.first[0] or self.first[1]
+
+    @property
+    def saved(self) -> Saved | None:
+        """The first saved tensor that differs, or that only one pass saved."""
+        at = next(iter(self.failed.difference.indices), 0)
+        return next((saved[at] for saved in (self.lab.expected, self.failed.saved) if at < len(saved)), None)
+
+    @property
+    def stack(self) -> Stack | None:
+        found = self.op or self.saved
+        return None if found is None else found.stack
+
+    def op_name(self) -> str | None:
+        if self.op is not None:
+            return self.op.name
+        return None if self.saved is None else self.saved.made_by.partition("Backward")[0] or None
+
+    def consequence(self) -> tuple[Any, str]:
+        level, count = self.failed.difference.level, len(self.lab.expected)
+        if self.failed.error is not None:
+            return "raises", f"the recomputation raises {first_line(self.failed.error)}"
+        if self.lab.region.call.reentrant and level > Level.ROUNDING:
+            return "wrong", "reentrant checkpointing compares nothing, so the gradients are wrong in silence"
+        if level is Level.COUNT:
+            saved = (
+                f"{count} tensors are saved in the forward and {len(self.failed.saved)} in the recomputation"
+            )
+            return "raises", f"{saved}, so PyTorch raises CheckpointError"
+        if level is Level.FORM:
+            at = self.failed.difference.indices[0]
+            forms = f"{self.lab.expected[at]} in the forward and {self.failed.saved[at]} in the recomputation"
+            return "raises", f"saved tensor {at} is {forms}, so PyTorch raises CheckpointError"
+        return "wrong", "shapes agree, so PyTorch raises nothing and the gradients are wrong"
+
+    def finding(
+        self, cause: str, subject: str, headline: str, fix: str, lines: list[locate.Labelled], **fields: Any
+    ) -> Finding:
+        region, (gradients, consequence) = self.lab.region, self.consequence()
+        where = locate.innermost(self.stack)
+        if "first_op" not in fields and not any(line and line.origin is Origin.USER for line, _ in lines[:1]):
+            lines = [*lines, (where, "the passes first differ here")]
+        name = self.op_name()
+        fields = {
+            "module": module_path(self.stack and self.stack.module) or region_name(region),
+            "gradients": gradients,
+            "first_op": name and " at ".join(filter(None, [name, locate.brief(where)])),
+            **fields,
+            "notes": [*fields.get("notes", []), consequence],
+        }
+        places = locate.locations(lines, whereabouts(region))
+        return Finding(cause, subject, headline, fix, locations=places, _rows=self.rows(), **fields)
+
+    def rows(self) -> list[Row]:
+        if self.first is not None:
+            start = next(
+                at
+                for at, pair in enumerate(self.pairs)
+                if pair[0] is self.first[0] and pair[1] is self.first[1]
+            )
+            rows = [
+                Row(_text(a), _text(b), _where(a or b), differs and at >= start)
+                for at, (a, b, differs) in enumerate(self.pairs)
+            ]
+        else:  # No pass could stand in for the forward op by op: show what each pass saved.
+            differing, pairs = (
+                self.failed.difference.indices,
+                zip_longest(self.lab.expected, self.failed.saved),
+            )
+            rows = [
+                Row(_saved(a), _saved(b), _where(a or b), at in differing or not (a and b))
+                for at, (a, b) in enumerate(pairs)
+            ]
+        start = max(0, next((at for at, row in enumerate(rows) if row.differs), 0) - _MOST_ROWS // 2)
+        return rows[start : start + _MOST_ROWS]
+
+
+def _text(op: Op | None) -> str:
+    return "" if op is None else str(op)
+
+
+def _saved(saved: Saved | None) -> str:
+    return "" if saved is None else f"saves {saved}" + (f" from {saved.made_by}" if saved.made_by else "")
+
+
+def _where(found: Op | Saved | None) -> str:
+    return (
+        ""
+        if found is None
+        else locate.brief(locate.innermost(found.stack)) or module_path(found.stack.module)
+    )

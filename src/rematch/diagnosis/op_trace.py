@@ -1,0 +1,165 @@
+"""Watching one recomputation op by op and line by line. Only experiments pay for this."""
+
+from __future__ import annotations
+
+import difflib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from rematch._support.origin import Origin, of_file
+from rematch._torch import compiler, engine
+from rematch._torch.tensors import is_dense, storage_id
+from rematch._torch.threadstate import DispatchMode, Unobserved
+from rematch.recompute import fingerprint, frames
+from rematch.recompute.fingerprint import Numbers
+from rematch.state.change import ATOMS
+
+MOST_OPS = 20_000
+_UNINITIALISED = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "empty_permuted")
+_UNTOLD = ("detach", "alias", "_record_function_enter_new", "_record_function_exit")
+
+
+class Communicates(Exception):
+    """An experiment reached a collective, which this rank must not issue alone."""
+
+
+@dataclass(slots=True)
+class Op:
+    name: str
+    stack: frames.Stack
+    constants: str
+    shapes: str
+    inputs: list[Numbers | None]
+    outputs: list[Numbers | None]
+    reads: set[int]  # storages
+    writes: set[int]
+    is_view: bool
+
+    def __str__(self) -> str:
+        return f"{self.name}({self.constants}) → {self.shapes}"
+
+
+@dataclass
+class Trace:
+    """With `detailed` off, this only refuses collectives and fills new memory with `fill`."""
+
+    detailed: bool = True
+    fill: int = 0
+    after_write: Callable[[Op], None] | None = None
+    ops: list[Op] = field(default_factory=list)
+    lines: dict[frames.Line, None] = field(default_factory=dict)
+    allocates: bool = False
+
+    @contextmanager
+    def watching(self, _: object = None) -> Iterator[None]:
+        previous = sys.gettrace()
+        with compiler.eager(), _Mode(self):
+            if self.detailed:
+                sys.settrace(self._on_line)
+            try:
+                yield
+            finally:
+                sys.settrace(previous)
+
+    def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
+        if of_file(frame.f_code.co_filename) is Origin.PLATFORM:
+            return None
+        if event == "line":
+            self.lines[frames.Line(frame.f_code, frame.f_lineno)] = None
+        return self._on_line
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if engine.is_collective(op):
+            raise Communicates
+        name = getattr(op, "__name__", str(op)).partition(".")[0]
+        told = self.detailed and name not in _UNTOLD and len(self.ops) < MOST_OPS
+        given = _flat([args, list(kwargs.values())]) if told else []
+        tensors = [value for value in given if isinstance(value, Tensor)]
+        inputs = _numbers(tensors)
+        result = op(*args, **kwargs)
+        if name in _UNINITIALISED and isinstance(result, Tensor) and is_dense(result):
+            self.allocates = True
+            result.fill_(self.fill)
+        if told:
+            made = [value for value in _flat([result]) if isinstance(value, Tensor)]
+            with Unobserved():
+                reads = set(map(storage_id, tensors))
+                writes = set(map(storage_id, engine.written_arguments(op, args, kwargs)))
+                shapes = ", ".join(_form(tensor) for tensor in made)
+            constants = ", ".join(
+                repr(value) for value in given if type(value) in ATOMS and value is not None
+            )
+            self.ops.append(
+                Op(
+                    name,
+                    frames.stack(True),
+                    constants,
+                    shapes,
+                    inputs,
+                    _numbers(made),
+                    reads,
+                    writes,
+                    getattr(op, "is_view", False),
+                )
+            )
+            if writes and self.after_write is not None:
+                self.after_write(self.ops[-1])
+        return result
+
+
+class _Mode(DispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self.trace = trace
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # It comes back as plain ops, with any collective in sight.
+        return self.trace.run(op, args, kwargs or {})
+
+
+def _flat(values: Any) -> list[Any]:
+    return [
+        item for value in values for item in (_flat(value) if isinstance(value, list | tuple) else [value])
+    ]
+
+
+def _form(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{'' if tensor.is_nested else list(tensor.shape)}"
+
+
+def _numbers(tensors: list[Tensor]) -> list[Numbers | None]:
+    return fingerprint.fetch(fingerprint.fingerprints(tensors)) if tensors else []
+
+
+def apart(a: list[Numbers | None], b: list[Numbers | None], limit: float) -> bool:
+    return any(fingerprint.distance(x, y) > limit for x, y in zip(a, b, strict=False))
+
+
+Pair = tuple[Op | None, Op | None, bool]
+
+
+def align(forward: list[Op], again: list[Op], limit: float) -> list[Pair]:
+    """Pair the ops of two passes, and say of each pair whether it differs."""
+
+    def keys(ops: list[Op]) -> list[Any]:
+        return [(op.name, op.stack.lines[:1]) for op in ops]
+
+    pairs: list[Pair] = []
+    matcher = difflib.SequenceMatcher(None, keys(forward), keys(again), autojunk=len(forward) > 2000)
+    for verb, start, end, other_start, other_end in matcher.get_opcodes():
+        left, right = forward[start:end], again[other_start:other_end]
+        if verb == "equal":
+            for a, b in zip(left, right, strict=True):
+                pairs.append((a, b, a.shapes != b.shapes or apart(a.outputs, b.outputs, limit)))
+        else:
+            pairs += [(op, None, True) for op in left] + [(None, op, True) for op in right]
+    return pairs

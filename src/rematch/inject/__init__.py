@@ -1,0 +1,1 @@
+"""What the commands run inside the user's processes. Importing it does not import torch."""

@@ -1,0 +1,1 @@
+"""What happens to a checkpointed call: `run` repairs it, and `explain` diagnoses it."""

@@ -1,0 +1,1 @@
+"""One checkpointed call: its forward, its recomputations, and their comparison."""

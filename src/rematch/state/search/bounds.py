@@ -1,0 +1,110 @@
+"""Where the search for state stops."""
+
+import io
+import logging
+import queue
+import threading
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from rematch._support.origin import is_platform_module
+from rematch.state.change import Path
+
+MOST_OBJECTS = 200_000
+MOST_ITEMS = 4096  # in one container, unless they are all numbers and strings
+MOST_PLAIN_ITEMS = 200_000
+
+# Objects from these packages drive or record training, or move files. Rolling one back would corrupt its work.
+_DRIVERS = (
+    *("lightning.", "pytorch_lightning.", "lightning_fabric.", "accelerate.", "deepspeed.", "ray."),
+    *("transformers.trainer", "wandb.", "mlflow.", "tensorboard", "tqdm.", "rich.", "loguru.", "triton."),
+    *("_pytest.", "hypothesis.", "IPython.", "ipykernel.", "packaging.", "filelock.", "fsspec."),
+    *(
+        "huggingface_hub.",
+        "datasets.",
+        "httpx.",
+        "httpcore.",
+        "requests.",
+        "urllib3.",
+        "botocore.",
+        "kernels.",
+    ),
+)
+# Standard classes whose subclasses keep their state in ordinary attributes.
+_PLAIN_BASES = {
+    *("object", "ABC", "Generic", "Protocol", "SimpleNamespace", "Namespace", "_AttributeHolder"),
+    *(
+        "AbstractContextManager",
+        "ContextDecorator",
+        "UserDict",
+        "UserList",
+        "TorchFunctionMode",
+        "TorchDispatchMode",
+    ),
+}
+_SERVICES = (
+    *(torch.optim.Optimizer, torch.utils.data.DataLoader, logging.Logger, io.IOBase),
+    *(queue.Queue, queue.SimpleQueue, threading.Thread, type(threading.Lock()), type(threading.RLock())),
+)
+
+excluded: dict[int, Any] = {}
+
+
+def exclude(value: Any) -> None:
+    key = id(value)
+    try:
+        excluded[key] = weakref.ref(value, lambda _: excluded.pop(key, None))
+    except TypeError:
+        excluded[key] = value  # Held for good, so that its id is never another object's.
+
+
+def is_driver(module: object) -> bool:
+    return isinstance(module, str) and f"{module}.".startswith(_DRIVERS)
+
+
+def is_opaque(kind: type) -> bool:
+    """Whether instances keep their state out of sight, or must not be rolled back."""
+    for base in kind.__mro__:
+        module = vars(base).get("__module__", base.__module__)
+        is_plain = base.__name__ in _PLAIN_BASES or module == "collections.abc"
+        if is_driver(module) or (is_platform_module(module) and not is_plain):
+            return True
+    return False
+
+
+def is_service(attributes: dict[str, Any]) -> bool:
+    """Whether an object with these attributes looks like a trainer, a logger or a worker."""
+    return any(issubclass(type(value), _SERVICES) for value in attributes.values())
+
+
+def is_consumable(kind: type) -> bool:
+    """Iterators and files: reading one moves it, and it cannot be moved back."""
+    return issubclass(kind, Iterator | queue.Queue | queue.SimpleQueue)
+
+
+def _sketch(path: Path) -> str:
+    names = [link.step for link in path.chain() if isinstance(link.step, str)][:4]
+    return (
+        ".".join(([type(path.module).__name__] if path.module is not None else []) + names) or "an argument"
+    )
+
+
+def warn_too_long(container: Any, path: Path) -> None:
+    watched = "only what is appended to it" if isinstance(container, list) else "nothing inside it"
+    warnings.warn(
+        f"rematch: a checkpointed function reaches `{_sketch(path)}`, which holds more than {MOST_ITEMS:,} "
+        f"objects, so rematch restores {watched}. `rematch.exclude(it)` accepts that and ends this warning.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+def too_many(path: Path) -> RuntimeError:
+    return RuntimeError(
+        f"rematch: a checkpointed function reaches more than {MOST_OBJECTS:,} objects, the last through "
+        f"`{_sketch(path)}`. Pass that object to `rematch.exclude` if the function does not depend on its state."
+    )
