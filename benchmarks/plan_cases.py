@@ -2,8 +2,8 @@
 
 import functools
 import gc
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -149,22 +149,37 @@ def accumulate(model: Any, case: Case, plan: rematch.Plan) -> None:
             loss.backward()
 
 
+@contextmanager
+def without_onednn() -> Iterator[None]:
+    """Run torch's own CPU kernels, in every thread of this process."""
+    before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = before
+
+
 def check(case: Case, shares: tuple[float, ...] = (0.25, 0.5, 0.75), **options: Any) -> list[dict[str, Any]]:
-    """Plan for each budget, with 1% of headroom, and measure real steps under the plan."""
-    budgets = case.budgets(shares, **options)
-    plans = [case.plan(memory=budget, headroom=0.01, **options) for budget in budgets]
-    plain = gradients(case, plans[0], None)
-    orders = ("before", "after") if plans[0].setup.devices > 1 else ("before",)
-    return [
-        {
-            "budget": budget,
-            "predicted": plan.peak_bytes,
-            "measured": measured_peak(case, plan),
-            "checkpointed": sum(bool(block.recompute) for block in plan.blocks),
-            "unequal": [name for order in orders for name in unequal(plain, gradients(case, plan, order))],
-        }
-        for budget, plan in zip(budgets, plans, strict=True)
-    ]
+    """Plan for each budget, with 1% of headroom, and measure real steps under the plan.
+
+    16-bit jobs run without oneDNN. torch gives it their matrix products on some processors only, and the
+    scratch memory that it then takes depends on the processor and is not predicted.
+    """
+    with without_onednn() if "16" in options.get("precision", "") else nullcontext():
+        budgets = case.budgets(shares, **options)
+        plans = [case.plan(memory=budget, headroom=0.01, **options) for budget in budgets]
+        plain = gradients(case, plans[0], None)
+        orders = ("before", "after") if plans[0].setup.devices > 1 else ("before",)
+        return [
+            {
+                "budget": budget,
+                "predicted": plan.peak_bytes,
+                "measured": measured_peak(case, plan),
+                "checkpointed": sum(bool(block.recompute) for block in plan.blocks),
+                "unequal": [name for at in orders for name in unequal(plain, gradients(case, plan, at))],
+            }
+            for budget, plan in zip(budgets, plans, strict=True)
+        ]
 
 
 def measured_peak(case: Case, plan: rematch.Plan) -> int:

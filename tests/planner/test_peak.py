@@ -36,8 +36,16 @@ def test_common_architectures(name, transformers):
     "options", [{"precision": "bf16-mixed"}, {"precision": "bf16-true", "global_batch": 8}]
 )
 def test_precisions_and_accumulation(options, transformers):
-    narrow = Case(lambda: llama(64, 3, 128), tokens(64, 128), 4)  # many CPUs multiply bfloat16 very slowly
-    assert_sound(check(narrow, (0.4,), **options))
+    onednn = []
+
+    def build():
+        model = llama(64, 3, 128)  # narrow, because many CPUs multiply bfloat16 very slowly
+        model.register_forward_hook(lambda *_: onednn.append(torch.backends.mkldnn.enabled))
+        return model
+
+    assert_sound(check(Case(build, tokens(64, 128), 4), (0.4,), **options))
+    assert set(onednn) == {False}, "oneDNN's scratch memory would make the peak depend on the processor"
+    assert torch.backends.mkldnn.enabled
 
 
 def test_frozen_weights(transformers):
