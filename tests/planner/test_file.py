@@ -1,5 +1,6 @@
 """A plan's JSON."""
 
+import dataclasses
 import json
 
 import pytest
@@ -35,6 +36,7 @@ def test_a_saved_plan_loads_as_it_was(plan, tmp_path):
         (lambda text: text.replace('"schema": 1', '"schema": "1"'), "`schema` is not a whole number"),
         (lambda text: text.replace('"micro_batch": 8', '"micro_batch": 9', 1), "not among the candidates"),
         (lambda text: text.replace('"blocks"', '"blocs"'), "`blocks` is missing"),
+        (lambda text: text.replace('"headroom"', '"room"'), "`setup.headroom` is missing"),
         (lambda text: text.replace('"keep": [', '"keep": ["rm.0"], "was": ['), "names no op"),
     ],
 )
@@ -42,6 +44,12 @@ def test_a_damaged_file_is_named_with_its_fault(plan, tmp_path, damage, message)
     (tmp_path / "plan.json").write_text(damage(plan.to_json()))
     with pytest.raises(ValueError, match=f"plan.json: .*{message}"):
         Plan.load(tmp_path / "plan.json")
+
+
+def test_only_fields_with_defaults_may_be_absent(plan):
+    document = json.loads(plan.to_json())
+    del document["stock"], document["notes"]
+    assert Plan.from_json(json.dumps(document)) == dataclasses.replace(plan, stock=(), notes=())
 
 
 def places(value):

@@ -31,8 +31,8 @@ class Plan:
     setup: Setup
     blocks: tuple[Block, ...]
     candidates: tuple[Candidate, ...]
-    stock: tuple[Point, ...]
-    notes: tuple[str, ...]
+    stock: tuple[Point, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def chosen(self) -> Candidate:
@@ -124,7 +124,10 @@ class NothingFits(ValueError):
 
 
 def _read(kind: Any, value: Any, where: str) -> Any:
-    """Build a record from JSON, checking it against the record's annotations. Unknown fields are ignored."""
+    """Build a record from JSON, checking it against the record's annotations.
+
+    Unknown fields are ignored, and a field with a default may be absent.
+    """
     if isinstance(kind, types.UnionType):
         return None if value is None else _read(typing.get_args(kind)[0], value, where)
     if typing.get_origin(kind) is tuple and isinstance(value, list):
@@ -133,9 +136,10 @@ def _read(kind: Any, value: Any, where: str) -> Any:
         fields = {}
         for field in dataclasses.fields(kind):
             path = f"{where}.{field.name}".lstrip(".")
-            if field.name not in value:
+            if field.name in value:
+                fields[field.name] = _read(field.type, value[field.name], path)
+            elif field.default is field.default_factory is dataclasses.MISSING:
                 raise ValueError(f"`{path}` is missing")
-            fields[field.name] = _read(field.type, value[field.name], path)
         return kind(**fields)
     right_type = type(value) is kind or (kind is float and type(value) is int)
     if not right_type or (kind in (int, float) and not 0 <= value < 1e30):
