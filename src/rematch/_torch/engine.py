@@ -1,5 +1,6 @@
 """What the autograd engine and the process groups are doing just now."""
 
+import functools
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -64,16 +65,29 @@ def is_collective(op: Any) -> bool:
     return any(word in getattr(op, "namespace", "") for word in ("c10d", "_dtensor", "symm_mem"))
 
 
-def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """The tensors that a dispatcher op writes in place."""
+def written_arguments(
+    op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, statistics: bool = True
+) -> list[torch.Tensor]:
+    """The tensors that a dispatcher op writes in place.
+
+    `statistics` adds batch norm's running mean and variance, which training writes though the schema says no.
+    """
     written: list[torch.Tensor] = []
-    for index, spec in enumerate(getattr(getattr(op, "_schema", None), "arguments", ())):
-        is_statistic = spec.name in ("running_mean", "running_var")  # written, though the schema says no
-        if is_statistic or (spec.alias_info is not None and spec.alias_info.is_write):
-            value = args[index] if index < len(args) else kwargs.get(spec.name)
-            values = value if isinstance(value, list | tuple) else [value]
-            written += [tensor for tensor in values if isinstance(tensor, torch.Tensor)]
+    for index, name in _written_places(op, statistics):
+        value = args[index] if index < len(args) else kwargs.get(name)
+        values = value if isinstance(value, list | tuple) else [value]
+        written += [tensor for tensor in values if isinstance(tensor, torch.Tensor)]
     return written
+
+
+@functools.cache
+def _written_places(op: Any, statistics: bool) -> tuple[tuple[int, str], ...]:
+    return tuple(
+        (index, spec.name)
+        for index, spec in enumerate(getattr(getattr(op, "_schema", None), "arguments", ()))
+        if (spec.alias_info is not None and spec.alias_info.is_write)
+        or (statistics and spec.name in ("running_mean", "running_var"))
+    )
 
 
 def is_capturing() -> bool:

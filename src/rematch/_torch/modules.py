@@ -17,13 +17,9 @@ HOOK_OPTIONS = (
 INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 CALL_CODE = nn.Module._call_impl.__code__
 
-_WRAPPED = (
-    "_checkpoint_wrapped_module",
-    "_fsdp_wrapped_module",
-    "_forward_module",
-    "_original_module",
-    "_orig_mod",
-)
+# The children in which wrappers hold the user's module. The last three are Fabric's and torch.compile's.
+CHECKPOINT_WRAPPED, FSDP_WRAPPED = "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
+WRAPPED = (CHECKPOINT_WRAPPED, FSDP_WRAPPED, "_forward_module", "_original_module", "_orig_mod")
 _SCRIPTED = tuple(  # Later releases are removing TorchScript.
     getattr(owner, name)
     for owner, name in ((torch._C, "ScriptFunction"), (torch._C, "ScriptMethod"), (torch.jit, "ScriptModule"))
@@ -53,19 +49,24 @@ def is_wrapper(module: nn.Module) -> bool:
     return (
         kind.__module__.startswith(_WRAPPERS)
         and all(base.__module__.startswith(("torch.", "builtins", "abc")) for base in kind.__mro__)
-        and not any(base.__name__ == "FSDPModule" for base in kind.__mro__)
+        and not is_fsdp2(module)
     )
+
+
+def is_fsdp2(module: nn.Module) -> bool:
+    """Whether `fully_shard` has given this module a class of its own."""
+    return any(base.__name__ == "FSDPModule" for base in type(module).__mro__)
 
 
 def is_wrapper_step(parent: nn.Module, name: str) -> bool:
     """Whether `name` is a step in a module's path that the user did not write."""
-    return name in _WRAPPED or (name == "module" and is_wrapper(parent))
+    return name in WRAPPED or (name == "module" and is_wrapper(parent))
 
 
 def class_name(module: nn.Module) -> str:
     """The name of the user's class, without the prefix that FSDP2 gives it."""
-    kind = type(module)
-    return kind.__name__.removeprefix("FSDP" * any(base.__name__ == "FSDPModule" for base in kind.__mro__))
+    name = type(module).__name__
+    return name.removeprefix("FSDP") if is_fsdp2(module) else name
 
 
 def is_sharded(module: nn.Module) -> bool:
