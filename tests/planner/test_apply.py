@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import rematch
 from plan_cases import llama
-from rematch.planner.records import Region
+from rematch.planner.records import RecomputedModule
 
 X = torch.randn(8, 128, 64, generator=torch.Generator().manual_seed(0))
 
@@ -131,7 +131,7 @@ def test_a_module_whose_input_is_changed_in_place_is_not_checkpointed(stack, ass
 
 
 def test_keyword_arguments_reach_the_block_whatever_their_names(stack, half_way):
-    model = everywhere(half_way, Region("", (), ())).apply(stack())
+    model = everywhere(half_way, RecomputedModule("", (), ())).apply(stack())
     assert torch.equal(model[0](x=X), stack()[0](X))
     with pytest.raises(TypeError, match="debug"):
         model[0](X, debug=True)
@@ -139,7 +139,9 @@ def test_keyword_arguments_reach_the_block_whatever_their_names(stack, half_way)
 
 def test_under_torch_compile(stack, squeezed):
     plain, plan = stack(depth=2), squeezed(stack(depth=2), X)
-    planned = everywhere(plan, Region("mlp", ("mm.0",), ()), Region("norm", (), ())).apply(stack(depth=2))
+    planned = everywhere(
+        plan, RecomputedModule("mlp", ("mm.0",), ()), RecomputedModule("norm", (), ())
+    ).apply(stack(depth=2))
     loss(plain).backward()
     loss(torch.compile(planned, backend="aot_eager", fullgraph=True)).backward()
     for expected, found in zip(plain.parameters(), planned.parameters(), strict=True):
@@ -147,7 +149,7 @@ def test_under_torch_compile(stack, squeezed):
 
 
 def test_under_rematch_itself(stack, squeezed, assert_same_gradients):
-    plan = everywhere(squeezed(stack(dropout=0.2), X), Region("mlp", ("mm.0",), ()))
+    plan = everywhere(squeezed(stack(dropout=0.2), X), RecomputedModule("mlp", ("mm.0",), ()))
     with rematch.explain() as report:
         loss(plan.apply(stack(dropout=0.2))).backward()
     assert (report.regions_checked, list(report.findings)) == (4, [])
@@ -215,7 +217,9 @@ def test_a_forward_that_checkpoints_its_own_blocks_is_refused(stack, reentrant):
 def test_a_cache_that_the_caller_filled_is_extended_once(squeezed, assert_same_gradients):
     pytest.importorskip("transformers", minversion="5")
     plain, ids = llama(32, 2), torch.arange(16)[None]
-    planned = everywhere(squeezed(plain, None, seq_len=64), Region("", (), ())).apply(copy.deepcopy(plain))
+    planned = everywhere(squeezed(plain, None, seq_len=64), RecomputedModule("", (), ())).apply(
+        copy.deepcopy(plain)
+    )
 
     def continued(model):
         with torch.no_grad():
@@ -230,7 +234,7 @@ def test_run_sees_the_keywords_of_a_planned_block(stack, half_way):
         model, options = stack(), {"gain": 1.0}
         model[0].forward = lambda x, options: (model[0].mlp(x) * options["gain"]).tanh()
         if planned:
-            everywhere(half_way, Region("", (), ())).apply(model)
+            everywhere(half_way, RecomputedModule("", (), ())).apply(model)
         with context:
             output = model[0](X, options=options)
             options["gain"] = 2.0

@@ -21,13 +21,19 @@ def model(stack):
 
 
 def test_the_solver_matches_an_exhaustive_search(stack):
-    from rematch.planner import hardware, job, menus, optimizers, search, steps, trace
+    from rematch.planner import hardware, job
+    from rematch.planner.choose import menus, search
+    from rematch.planner.measure.driver import StepDriver
+    from rematch.planner.measure.optimizers import Update
+    from rematch.planner.model import steps
+    from rematch.planner.options import Checkpointing
+    from rematch.planner.predict.prediction import Prediction
 
     model = nn.Sequential(*stack(depth=1), *stack(depth=2, dropout=0.1))
-    device, setup = hardware.from_table("A40"), job.read_job(1, None, "32-true", True, None, None)
+    device, setup = hardware.from_table("A40"), job.read_job(1, None, "32-true", True, None)
     batch = steps.batch_maker(model, torch.empty(1, 4096, 64), None)
-    traced = trace.Tracer(model, dict(model.named_children()), batch, steps.default_loss, setup, True)(8)
-    prediction = search.Prediction(traced, 8, setup, device, optimizers.Update("none", 0, 0, 0.0))
+    driver = StepDriver(model, dict(model.named_children()), batch, steps.default_loss, True)
+    prediction = Prediction(driver.record(8, setup.dtypes), 8, setup, device, Update("none", 0, 0, 0.0))
 
     def outcome(choices):
         return int(prediction.total(choices).max()), prediction.activations.cost(enumerate(choices))[0]
@@ -36,7 +42,7 @@ def test_the_solver_matches_an_exhaustive_search(stack):
     peaks = sorted({peak for peak, _ in every})
     assert len(peaks) > 5
     for limit in peaks:
-        peak, seconds = outcome(prediction.best("auto", limit + 4096))
+        peak, seconds = outcome(search.best_choices(prediction, Checkpointing.AUTO, limit + 4096))
         assert peak <= limit + 4096
         assert seconds <= 1.005 * min(cost for held, cost in every if held <= limit)
 

@@ -8,8 +8,8 @@ import torch.utils.checkpoint
 
 import rematch
 from processes import python
-from rematch.planner import identity
-from rematch.planner.records import Block, Candidate, Memory, Model, Region, Setup
+from rematch.planner.model import identity
+from rematch.planner.records import Block, Candidate, Memory, Model, RecomputedModule, Setup
 
 
 def plan_made_elsewhere(model, region):
@@ -24,7 +24,7 @@ def plan_made_elsewhere(model, region):
 
 def test_a_plan_of_whole_blocks_applies_on_any_torch(stack, assert_same_gradients):
     model, runs = stack(), []
-    rematch.Plan.from_json(plan_made_elsewhere(model, Region("", (), ()))).apply(model)
+    rematch.Plan.from_json(plan_made_elsewhere(model, RecomputedModule("", (), ()))).apply(model)
     model[0].norm.register_forward_hook(lambda *_: runs.append(1))
     assert_same_gradients(stack(), model, lambda each: each(torch.randn(4, 64)).sum())
     assert len(runs) == 2
@@ -33,7 +33,9 @@ def test_a_plan_of_whole_blocks_applies_on_any_torch(stack, assert_same_gradient
 def test_keeping_chosen_ops_needs_a_newer_torch(stack, monkeypatch):
     monkeypatch.delattr(torch.utils.checkpoint, "create_selective_checkpoint_contexts", raising=False)
     with pytest.raises(ValueError, match=r"needs torch 2\.4 or newer"):
-        rematch.Plan.from_json(plan_made_elsewhere(stack(), Region("", ("mm.0",), ()))).apply(stack())
+        rematch.Plan.from_json(plan_made_elsewhere(stack(), RecomputedModule("", ("mm.0",), ()))).apply(
+            stack()
+        )
 
 
 def test_planning_says_what_it_lacks(stack, monkeypatch):
@@ -44,7 +46,7 @@ def test_planning_says_what_it_lacks(stack, monkeypatch):
 
 
 def test_a_config_needs_transformers(monkeypatch):
-    from rematch.planner import huggingface
+    from rematch.planner.model import huggingface
 
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ImportError, match="pip install transformers"):
@@ -53,8 +55,9 @@ def test_a_config_needs_transformers(monkeypatch):
 
 def test_the_options_load_without_torch_and_a_plan_without_scipy():
     code = (
-        "import sys, rematch.cli.plan, rematch.report.plan_html; assert 'torch' not in sys.modules;"
-        "from rematch import Plan; assert not {'scipy', 'transformers'} & set(sys.modules)"
+        "import sys, rematch.cli.plan; assert 'torch' not in sys.modules;"
+        "from rematch import Plan; import rematch.planner.display.html;"
+        "assert not {'scipy', 'transformers'} & set(sys.modules)"
     )
     done = python("-c", code)
     assert done.returncode == 0, done.stdout

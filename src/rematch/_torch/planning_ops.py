@@ -1,136 +1,55 @@
-"""What one dispatcher op costs: its FLOPs, the bytes it moves, and the memory it borrows while it runs."""
+"""What the planner asks the dispatcher about ops, and the kernels that it calls by their private names."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch._ops import OpOverload as Operator
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 
-# Ops whose results a plan may keep. A family is counted alike on every device, whichever kernel serves it.
-_FAMILIES = {
-    "mm": "mm",
-    "addmm": "mm",
-    "bmm": "bmm",
-    "baddbmm": "bmm",
-    "_grouped_mm": "grouped_mm",
-    "convolution": "convolution",
-    "_scaled_dot_product_flash_attention": "attention",
-    "_scaled_dot_product_flash_attention_for_cpu": "attention",
-    "_scaled_dot_product_efficient_attention": "attention",
-    "_scaled_dot_product_cudnn_attention": "attention",
-}
-FAMILIES = frozenset(_FAMILIES.values())
-_LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
-_UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+__all__ = ["DispatchMode", "Operator"]
+
+_aten = torch.ops.aten
+HAS_FUSED_RMS_NORM = hasattr(_aten, "_fused_rms_norm_backward")
+
+
+def argument_names(op: Operator) -> list[str]:
+    return [each.name for each in op._schema.arguments]
 
 
 @functools.cache
-def name_of(op: Any) -> str:
-    return str(op.name()).removeprefix("aten::").partition(".")[0]
+def autocasts(name: str, device: str) -> bool:
+    """Whether autocast on `device`, "CPU" or "CUDA", has a rule for the aten op called `name`."""
+    packet = None if name.startswith("__") else getattr(_aten, name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return False
+    names = (getattr(packet, overload).name() for overload in packet.overloads())
+    return any(
+        torch._C._dispatch_has_kernel(each)
+        and torch._C._dispatch_has_kernel_for_dispatch_key(each, f"Autocast{device}")
+        for each in names
+    )
 
 
-@functools.cache
-def family_of(op: Any) -> str | None:
-    return _FAMILIES.get(name_of(op))
+def convolves_with_onednn(image: Tensor, weight: Tensor, geometry: Sequence[Any]) -> bool:
+    """`geometry` is the arguments of `aten.convolution` from `stride` to `groups`."""
+    return torch._C._select_conv_backend(image, weight, None, *geometry).name == "Mkldnn"
 
 
-def arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that were passed, by name. Those left at their default are absent."""
-    return {**dict(zip((each.name for each in op._schema.arguments), args, strict=False)), **kwargs}
+def flash_attention(*args: Any) -> Tensor:
+    return _aten._scaled_dot_product_flash_attention(*args)[0]
 
 
-def draws_random_numbers(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Skipping such an op in a recomputation would shift every dropout mask after it."""
-    return family_of(op) == "attention" and arguments(op, args, kwargs).get("dropout_p", 0.0) > 0
+def efficient_attention(*args: Any) -> Tensor:
+    return _aten._scaled_dot_product_efficient_attention(*args)[0]
 
 
-def flops(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> float:
-    from torch.utils.flop_counter import flop_registry
-
-    name = name_of(op)
-    if name.startswith("_scaled_dot_product"):
-        given = arguments(op, args, kwargs)
-        query, value = given["query"], given["value"]
-        scores = query.numel() // query.shape[-1] * value.shape[-2] * (0.5 if given.get("is_causal") else 1)
-        # The backward kernel forms the scores again, then four products to the forward's two.
-        return float(2 * scores * (query.shape[-1] + value.shape[-1]) * (2.5 if "backward" in name else 1))
-    if name == "_grouped_mm":
-        left, right = args[:2]
-        return 2.0 * (
-            left.numel() * right.shape[-1] if left.dim() == 2 else left[0].numel() * right.shape[-1]
-        )
-    formula = flop_registry.get(op.overloadpacket)
-    return float(formula(*args, **kwargs, out_val=result)) if formula else 0.0
+def math_attention(*args: Any, **kwargs: Any) -> Tensor:
+    return _aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
 
 
-def moved_bytes(op: Any, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> int:
-    name = name_of(op)
-    if not written or name in _UNWRITTEN:
-        return 0
-    if name in _LOOKUPS:
-        read = written
-    elif name.endswith("_like") or name.startswith("new_"):
-        read = ()
-    return sum(map(_size, (*read, *written)))
-
-
-def cuda_scratch(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> int:
-    name = name_of(op)
-    if name.startswith("_scaled_dot_product") and "backward" in name:
-        given = arguments(op, args, kwargs)
-        query, key = given["query"], given["key"]
-        # The query's gradient is summed in float32; grouped keys and values get one gradient per head first.
-        groups = query.shape[1] // key.shape[1]
-        return int(4 * query.numel() + (2 * groups * _size(key) if groups > 1 else 0))
-    if name == "convolution_backward":
-        return _reordered(args[0])
-    return 0
-
-
-def cpu_scratch(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> int:
-    name = name_of(op)
-    if name in ("convolution", "convolution_backward"):
-        return _convolution_scratch(arguments(op, args, kwargs), result)
-    if name == "native_batch_norm_backward":
-        return _size(args[1])
-    if name == "_scaled_dot_product_flash_attention_for_cpu_backward":
-        return _reordered(args[0].transpose(1, 2))
-    if name == "mean" and result.element_size() < 4:
-        return int(4 * args[0].numel())
-    if torch.Tag.pointwise in op.tags and isinstance(result, torch.Tensor) and name not in ("clone", "where"):
-        # CPU kernels copy each operand into the common type; CUDA kernels convert as they read.
-        floats = [each for each in args if isinstance(each, torch.Tensor) and each.is_floating_point()]
-        common = max((each.element_size() for each in floats if each.dim()), default=0)
-        return sum(each.numel() * common for each in floats if each.element_size() < common)
-    return 0
-
-
-def _convolution_scratch(given: Mapping[str, Any], result: Any) -> int:
-    """oneDNN copies its operands into a blocked layout, and its results out of one."""
-    image, weight, gradient = given["input"], given["weight"], given.get("grad_output")
-    geometry = [given[key] for key in ("stride", "padding", "dilation", "transposed", "output_padding")]
-    backend = torch._C._select_conv_backend(image, weight, None, *geometry, given["groups"])
-    output = result if gradient is None else gradient
-    if backend.name != "Mkldnn":
-        unfolded = output.numel() // output.shape[1] * weight[0].numel() * image.element_size()
-        return int(unfolded) if weight[0, 0].numel() > 1 else 0
-    if not image.is_contiguous():  # channels last, which oneDNN reads as it is
-        return _size(weight)
-    x, w, y = _size(image), _size(weight), _size(output)
-    if gradient is None:
-        return max(x + w, y)
-    strided = max(given["stride"]) > 1 and given["output_mask"][0]
-    return max(x + y, w, 2 * x if strided else 0)
-
-
-def _size(tensor: torch.Tensor) -> int:
-    """Bytes that are really read: a broadcast dimension counts once."""
-    size = tensor.element_size()
-    for length, stride in zip(tensor.shape, tensor.stride(), strict=True):
-        size *= length if stride else min(length, 1)
-    return size
-
-
-def _reordered(tensor: torch.Tensor) -> int:
-    dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
-    return 0 if dense else tensor.numel() * tensor.element_size()
+def widening_softmax(input: Tensor, dim: int, log: bool) -> Tensor:
+    """The kernel that reads float16 and writes float32."""
+    return (_aten._log_softmax if log else _aten._softmax)(input, dim, True)

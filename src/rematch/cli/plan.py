@@ -104,8 +104,8 @@ def _plan(args: argparse.Namespace) -> int:
         raise ValueError("--json and --html name the same file")
 
     from rematch.planner import NothingFits
+    from rematch.planner.display.html import render
     from rematch.planner.sources import plan_source
-    from rematch.report.plan_html import render
 
     options = {name: getattr(args, name) for name in _PLAN_OPTIONS if getattr(args, name) is not None}
     try:

@@ -1,60 +1,59 @@
 """What would help when nothing fits. Each suggestion's peak is predicted, not guessed."""
 
-import dataclasses
 import math
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
 
+from rematch.planner.choose.search import BatchSearch
+from rematch.planner.display.text import size
 from rematch.planner.job import Job
-from rematch.planner.optimizers import Maker, measure_update, read_optimizer
-from rematch.planner.search import Prediction, Search
-from rematch.planner.trace import Trace
-from rematch.report.plan_text import size
+from rematch.planner.measure.optimizers import OptimizerMaker, read_optimizer
+from rematch.planner.options import Checkpointing
+from rematch.planner.parallelism.fsdp import Fsdp1
+from rematch.planner.precision import PRECISIONS
+from rematch.planner.predict.prediction import Prediction
 
 _MOST_DEVICES = 1024
 
 
-def advise(search: Search, checkpointing: str, memory: int) -> list[str]:
-    job, chosen, limit = search.tracer.job, search.chosen, search.limit
+def advise(search: BatchSearch, checkpointing: Checkpointing, memory: int) -> list[str]:
+    job, chosen, limit = search.job, search.chosen, search.limit
+    parallelism = job.parallelism
+    steps = {(chosen.micro_batch, job.dtypes): search.prediction.step}
 
-    def peak(changed: Job, micro_batch: int = chosen.micro_batch, optimizer: Maker = search.optimizer) -> int:
-        tracer, trace = search.tracer, search.prediction.trace
-        if (micro_batch, _dtypes(changed)) != (chosen.micro_batch, _dtypes(job)):
-            key = micro_batch, _dtypes(changed)
-            if key not in traces:
-                traces[key] = dataclasses.replace(tracer, job=changed)(micro_batch)
-            trace = traces[key]
-        update = measure_update(optimizer, trace.weights, changed, search.hardware, tracer.fakes)
-        prediction = Prediction(trace, micro_batch, changed, search.hardware, update)
+    def peak(
+        changed: Job, micro_batch: int = chosen.micro_batch, optimizer: OptimizerMaker = search.optimizer
+    ) -> int:
+        key = micro_batch, changed.dtypes
+        if key not in steps:
+            steps[key] = search.driver.record(*key)
+        update = search.update_of(optimizer, steps[key], changed)
+        prediction = Prediction(steps[key], micro_batch, changed, search.hardware, update)
         return int(prediction.total(prediction.least()).max())
 
-    def but(**changes: Any) -> Job:
-        return dataclasses.replace(job, **changes)
-
-    traces: dict[object, Trace] = {}
     options: dict[str, int] = {}
-    if checkpointing == "none":
+    if checkpointing is Checkpointing.NONE:
         options["--checkpointing auto"] = peak(job)
     if chosen.micro_batch > 1:
         with suppress(ValueError):  # batch norm may refuse a single sample
             options["--micro-batch 1"] = peak(job, micro_batch=1)
-    if job.sharded and job.no_sync and chosen.accumulation > 1:
-        options["--sync-every-batch"] = peak(but(no_sync=False))
-    if not job.precision.endswith("16-true"):
+    if parallelism.shards_weights and parallelism.no_sync and chosen.accumulation > 1:
+        options["--sync-every-batch"] = peak(replace(job, parallelism=replace(parallelism, no_sync=False)))
+    if job.precision.mixed or job.precision.dtype.itemsize > 2:
         with suppress(ValueError):  # not every model runs in 16 bits
-            options["--precision bf16-true"] = peak(but(precision="bf16-true"))
+            options["--precision bf16-true"] = peak(replace(job, precision=PRECISIONS["bf16-true"]))
     if search.update.name in ("AdamW", "Adam") and search.hardware.cuda:
         options["--optimizer adamw-fused"] = peak(job, optimizer=read_optimizer("adamw-fused"))
 
     # More shards: the fewest, by doubling, that fit.
-    strategy = job.strategy if job.sharded else "fsdp"
-    devices = job.devices if job.strategy == "ddp" else 2 * job.devices
+    kind = type(parallelism) if parallelism.shards_weights else Fsdp1
+    devices = 2 * job.devices if parallelism.shards_weights else max(job.devices, 2)
     unsharded = chosen.memory.activations + chosen.memory.recomputation + chosen.memory.logits
     while devices <= _MOST_DEVICES and unsharded < limit:
         batch = job.global_batch and max(job.global_batch, devices * chosen.micro_batch)
-        changed = but(strategy=strategy, no_sync=False, devices=devices, global_batch=batch)
+        changed = replace(job, parallelism=kind(devices, no_sync=False), global_batch=batch)
         if (needed := peak(changed)) <= limit:
-            flags = f"--devices {devices} --strategy {strategy}"
+            flags = f"--devices {devices} --strategy {kind.name}"
             flags += f" --global-batch {batch}" if batch != job.global_batch else ""
             flags += " --sync-every-batch" if changed.accumulation(chosen.micro_batch) > 1 else ""
             options[flags] = needed
@@ -79,8 +78,3 @@ def advise(search: Search, checkpointing: str, memory: int) -> list[str]:
         *lines,
         f"As it is, the job needs a device with {size(math.ceil(chosen.peak_bytes * memory / limit))}.",
     ]
-
-
-def _dtypes(job: Job) -> tuple[str, bool]:
-    """All of a job that its trace depends on."""
-    return job.precision, job.mixed and job.sharded

@@ -1,4 +1,7 @@
-"""Putting a plan's choices into a model, with stock `torch.utils.checkpoint` underneath."""
+"""Putting a plan's choices into a model, with stock `torch.utils.checkpoint` underneath.
+
+A pickled model names this module, `_Checkpointed` with its attributes, and `_train_without_cache`: they must stay.
+"""
 
 import functools
 import inspect
@@ -13,9 +16,11 @@ import torch.utils.checkpoint as stock
 from torch import nn
 
 import rematch
-from rematch._torch.planning_modules import is_compiling, plain_modules
-from rematch._torch.planning_ops import draws_random_numbers, family_of
-from rematch.planner.records import Block, Region
+from rematch._torch.compiler import is_compiling
+from rematch._torch.planning_ops import Operator
+from rematch.planner.model.wrappers import plain_modules
+from rematch.planner.ops import draws_random_numbers, family_of
+from rematch.planner.records import Block, RecomputedModule
 
 
 def install(model: nn.Module, blocks: Sequence[Block]) -> None:
@@ -54,7 +59,7 @@ def _remove(model: nn.Module) -> None:
 class _Checkpointed:
     """A `forward` under a plan. It survives deepcopy and pickle, and does not keep its module alive."""
 
-    def __init__(self, module: nn.Module, region: Region) -> None:
+    def __init__(self, module: nn.Module, region: RecomputedModule) -> None:
         self.module, self.keep, self.buffers = weakref.ref(module), frozenset(region.keep), region.buffers
         self.own = vars(module).get("forward")
 
@@ -124,7 +129,7 @@ def _selective_contexts(keep: frozenset[str]) -> Any:
     """Keep the results that are named, as in `mm.2` for the region's third `mm`; recompute the rest."""
     seen: Counter[tuple[str, bool]] = Counter()
 
-    def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+    def policy(context: Any, op: Operator, *args: Any, **kwargs: Any) -> Any:
         family = family_of(op)
         if family is not None:
             number = seen[family, context.is_recompute]

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from rematch._torch.planning_modules import is_sharded, unwrap
-from rematch.planner import identity
-from rematch.planner.blocks import find_blocks
 from rematch.planner.hardware import Hardware, from_table, overridden
-from rematch.planner.job import Job, check_counts, one_of, read_bytes, read_job, read_share
-from rematch.planner.records import Block, Model, Region, Setup
+from rematch.planner.job import Job, read_job
+from rematch.planner.model import identity, steps
+from rematch.planner.model.blocks import find_blocks
+from rematch.planner.model.wrappers import holds_fsdp, unwrap
+from rematch.planner.options import check_counts, read_bytes, read_checkpointing, read_share
+from rematch.planner.records import Block, Model, RecomputedModule, Setup
 from rematch.planner.result import NothingFits, Plan
 
 
@@ -48,18 +49,17 @@ def plan(
     Raises `NothingFits`, a `ValueError`, with the shortfall and what would help.
     """
     check_requirements()
-    from rematch.planner import steps
     from rematch.planner.advice import advise
-    from rematch.planner.optimizers import read_optimizer
-    from rematch.planner.search import Search
-    from rematch.planner.trace import Tracer
+    from rematch.planner.choose.search import BatchSearch
+    from rematch.planner.measure.driver import StepDriver
+    from rematch.planner.measure.optimizers import read_optimizer
 
     model = _checked(model)
-    check_counts(micro_batch=micro_batch)
-    checkpointing = one_of("checkpointing", checkpointing, ("auto", "whole-blocks", "none", "full"))
+    check_counts(micro_batch=micro_batch, seq_len=seq_len)
+    allowed = read_checkpointing(checkpointing)
     gpu = str(gpu or ("cuda" if torch.cuda.is_available() else "cpu")).strip()
     precision = precision or ("32-true" if gpu.lower() == "cpu" else "bf16-mixed")
-    job = read_job(devices, strategy, precision, bool(no_sync), global_batch, seq_len)
+    job = read_job(devices, strategy, precision, bool(no_sync), global_batch)
     hardware = overridden(_hardware(gpu, job), devices, interconnect, tflops, bandwidth)
     if memory is None and not hardware.memory:
         raise ValueError("cannot tell how much memory this machine has: give --memory")
@@ -68,14 +68,14 @@ def plan(
 
     found = find_blocks(model, blocks)
     make_batch = steps.batch_maker(model, batch, seq_len)
-    tracer = Tracer(model, found, make_batch, loss or steps.default_loss, job, hardware.cuda)
-    search = Search(tracer, read_optimizer(optimizer), hardware, int(capacity * (1 - headroom)))
-    search.run(job.micro_batches(micro_batch), checkpointing)
+    driver = StepDriver(model, found, make_batch, loss or steps.default_loss, hardware.cuda)
+    search = BatchSearch(driver, job, read_optimizer(optimizer), hardware, int(capacity * (1 - headroom)))
+    search.run(job.micro_batches(micro_batch), allowed)
 
-    trace = search.prediction.trace
-    notes = [] if search.chosen.fits else advise(search, checkpointing, capacity)
-    notes += [*search.notes, *trace.tape.guesses]
-    if not trace.calls:
+    step = search.prediction.step
+    notes = [] if search.chosen.fits else advise(search, allowed, capacity)
+    notes += [*search.notes, *step.tape.guesses]
+    if not step.calls:
         notes.append(
             "No blocks were found, so nothing can be checkpointed: name their classes with --blocks."
         )
@@ -94,19 +94,19 @@ def plan(
             devices=devices,
             memory_bytes=capacity,
             headroom=headroom,
-            strategy=job.strategy,
-            no_sync=job.no_sync,
-            precision=job.precision,
+            strategy=job.parallelism.name,
+            no_sync=job.parallelism.no_sync,
+            precision=job.precision.name,
             optimizer=search.update.name,
             global_batch=global_batch,
             seq_len=seq_len,
-            tflops=(hardware.float32 if job.dtype == torch.float32 else hardware.half) / 1e12,
+            tflops=(hardware.float32 if job.precision.dtype == torch.float32 else hardware.half) / 1e12,
             bandwidth=hardware.bandwidth / 1e9,
             interconnect=hardware.link / 1e9,
         ),
         blocks=tuple(
-            Block(name, prints[name], tuple(_region(path, keep, written) for path, keep in choice))
-            for name, choice, written in zip(found, search.choices, trace.written_buffers, strict=True)
+            Block(name, prints[name], tuple(_recomputed(path, keep, written) for path, keep in choice))
+            for name, choice, written in zip(found, search.choices, step.written_buffers, strict=True)
         ),
         candidates=tuple(search.candidates),
         stock=tuple(search.stock),
@@ -130,7 +130,7 @@ def check_requirements() -> None:
 def _checked(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise ValueError(f"`model` must be an nn.Module, not {type(model).__name__}")
-    if is_sharded(model):
+    if holds_fsdp(model):
         raise ValueError("plan before FSDP wraps the model, or on a copy built on the meta device")
     identity.refuse_other_checkpointing(model)
     if any(isinstance(each, nn.UninitializedParameter) for each in model.parameters()):
@@ -141,14 +141,14 @@ def _checked(model: nn.Module) -> nn.Module:
     return unwrap(model)
 
 
-def _region(path: str, keep: frozenset[str], written: tuple[str, ...]) -> Region:
+def _recomputed(path: str, keep: frozenset[str], written: tuple[str, ...]) -> RecomputedModule:
     prefix = f"{path}." if path else ""
     buffers = tuple(name.removeprefix(prefix) for name in written if name.startswith(prefix))
-    return Region(path, tuple(sorted(keep)), buffers)
+    return RecomputedModule(path, tuple(sorted(keep)), buffers)
 
 
 def _hardware(gpu: str, job: Job) -> Hardware:
-    from rematch.planner.calibrate import calibrate
+    from rematch.planner.measure.calibrate import calibrate
 
     at_hand = gpu.lower() == "cpu" or gpu.lower().startswith("cuda")
-    return calibrate(gpu.lower(), job.dtype) if at_hand else from_table(gpu)
+    return calibrate(gpu.lower(), job.precision.dtype) if at_hand else from_table(gpu)

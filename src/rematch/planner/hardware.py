@@ -3,12 +3,11 @@
 import math
 import re
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-if TYPE_CHECKING:
-    from rematch._torch.planning_tape import Op
+from rematch.planner.measure.tape import OpCost
 
 
 class _Datasheet(NamedTuple):
@@ -61,7 +60,7 @@ class Hardware:
         each = 32 << 20 if re.search("H[12]00", self.name) else (8 << 20) + (128 << 10)
         return 2 * each if self.cuda else 0
 
-    def seconds(self, op: "Op") -> float:
+    def seconds(self, op: OpCost) -> float:
         if not op.moved:
             return 0.0
         if self.attention and op.name.startswith("_scaled_dot_product"):

@@ -1,10 +1,27 @@
-"""The parts of a plan. Their fields are those of its JSON."""
+"""The parts of a plan.
+
+Their fields are those of its JSON, so a new field needs a default for saved plans to go on loading. A pickled
+plan names these classes and this module.
+"""
 
 from dataclasses import dataclass
+from typing import Literal
+
+# The fields of `Memory`.
+MemoryKind = Literal[
+    "weights",
+    "gradients",
+    "optimizer",
+    "activations",
+    "recomputation",
+    "logits",
+    "communication",
+    "workspace",
+]
 
 
 @dataclass(frozen=True)
-class Region:
+class RecomputedModule:
     """One checkpointed module."""
 
     module: str  # its path within the block; "" for the block itself
@@ -12,11 +29,14 @@ class Region:
     buffers: tuple[str, ...]  # those that its forward writes
 
 
+Region = RecomputedModule  # its name in plans that release 0.1.0 pickled
+
+
 @dataclass(frozen=True)
 class Block:
     name: str
     fingerprint: str
-    recompute: tuple[Region, ...]
+    recompute: tuple[RecomputedModule, ...]
 
 
 @dataclass(frozen=True)
@@ -90,3 +110,35 @@ class Setup:
     @property
     def limit_bytes(self) -> int:
         return int(self.memory_bytes * (1 - self.headroom))
+
+
+@dataclass(frozen=True, repr=False)
+class PlanRecord:
+    """All that a plan holds. `micro_batch` is that of one of the `candidates`, and `blocks` are chosen for it."""
+
+    micro_batch: int
+    model: Model
+    setup: Setup
+    blocks: tuple[Block, ...]
+    candidates: tuple[Candidate, ...]
+    stock: tuple[Point, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def chosen(self) -> Candidate:
+        return next(each for each in self.candidates if each.micro_batch == self.micro_batch)
+
+    @property
+    def accumulation(self) -> int:
+        """Micro-batches in one optimizer step."""
+        return self.chosen.accumulation
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most that one device's tensors hold at once."""
+        return self.chosen.peak_bytes
+
+    @property
+    def step_seconds(self) -> float:
+        """The time of one optimizer step."""
+        return self.chosen.step_seconds

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from rematch.planner import huggingface
 from rematch.planner.entry import check_requirements, plan
+from rematch.planner.model import huggingface
 from rematch.planner.result import NothingFits, Plan
 
 

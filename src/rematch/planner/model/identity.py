@@ -6,12 +6,9 @@ from collections.abc import Collection
 
 from torch import nn
 
-from rematch._torch.planning_modules import (
-    is_checkpoint_wrapper,
-    plain_class_name,
-    plain_modules,
-    plain_parameters,
-)
+from rematch._torch.modules import class_name
+from rematch._torch.planning_modules import is_batch_norm, plain_parameters
+from rematch.planner.model.wrappers import is_checkpoint_wrapper, plain_modules
 
 
 def fingerprints(model: nn.Module, blocks: Collection[str]) -> dict[str, str]:
@@ -27,7 +24,7 @@ def fingerprints(model: nn.Module, blocks: Collection[str]) -> dict[str, str]:
             owner = name
         elif not name.startswith(f"{owner}."):
             owner = ""
-        kind = plain_class_name(module) if name else ""
+        kind = _kind(module) if name else ""
         digests[owner].update(
             repr((name.removeprefix(owner), kind, sorted(parameters[module].items()))).encode()
         )
@@ -44,7 +41,7 @@ def describe_difference(model: nn.Module, block: str) -> str:
     own = [each for _, module in plain_modules(modules[block]) for each in parameters[module].values()]
     total, trainable = (sum(math.prod(shape) for shape, trains in own if trains or every) for every in (1, 0))
     return (
-        f"its `{block}` ({plain_class_name(modules[block])}, {total:,} parameters, {trainable:,} trainable) "
+        f"its `{block}` ({_kind(modules[block])}, {total:,} parameters, {trainable:,} trainable) "
         "differs in its layers, their shapes or what is frozen"
     )
 
@@ -59,3 +56,8 @@ def refuse_other_checkpointing(model: nn.Module) -> None:
         else:
             continue
         raise ValueError(f"`{name or 'the model'}` is already checkpointed, and a plan replaces that: {cure}")
+
+
+def _kind(module: nn.Module) -> str:
+    """All batch norms are one kind, so that a plan survives conversion to SyncBatchNorm."""
+    return "BatchNorm" if is_batch_norm(module) else class_name(module)

@@ -7,7 +7,7 @@ ops. Of all those combinations, the menu has the ones that no other beats in bot
 from collections.abc import Sequence
 from typing import TypeVar
 
-from rematch.planner.activations import KEEP_ALL, RECOMPUTE_ALL, Activations, Choice, Replay
+from rematch.planner.predict.activations import KEEP_ALL, RECOMPUTE_ALL, Activations, Choice, Replay
 
 _MENU_LENGTH = 24
 _ITEMS_IN_ALL = 3000  # with hundreds of blocks, mixing short menus is as good
@@ -55,9 +55,7 @@ def _menu(activations: Activations, block: int, length: int) -> list[Choice]:
 def _keep_sets(replays: list[Replay], activations: Activations) -> list[frozenset[str]]:
     call = replays[0].call
     # Ops are named by their order, which must be the same in every call.
-    if len(replays) > 1 or any(
-        call.start <= tick < call.end for tick in activations.trace.tape.guessed_ticks
-    ):
+    if len(replays) > 1 or any(call.start <= tick < call.end for tick in activations.step.tape.guessed_ticks):
         return [frozenset()]
     front: list[_Priced[frozenset[str]]] = [(0, 0.0, frozenset())]
     for name, result in replays[0].keepable.items():

@@ -1,22 +1,22 @@
 """The optimizer's state, the memory that its step borrows and its time, from two steps on fake tensors."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from rematch._torch.planning_fakes import Fakes
-from rematch._torch.planning_tape import NEVER, Recorder
-from rematch.planner.curves import curve
 from rematch.planner.hardware import Hardware
-from rematch.planner.job import Job, one_of
-from rematch.planner.trace import Weight
+from rematch.planner.measure.curves import curve
+from rematch.planner.measure.fakes import Fakes
+from rematch.planner.measure.step import TensorSpec
+from rematch.planner.measure.tape import NEVER
+from rematch.planner.measure.writer import TapeWriter
+from rematch.planner.options import one_of
 
-Maker = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
-_NAMED: dict[str, Maker] = {
+OptimizerMaker = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
+_NAMED: dict[str, OptimizerMaker] = {
     "adamw": torch.optim.AdamW,
     "adamw-fused": functools.partial(torch.optim.AdamW, fused=True),
     "adam": torch.optim.Adam,
@@ -28,26 +28,31 @@ _NAMED: dict[str, Maker] = {
 
 @dataclass(frozen=True)
 class Update:
+    """One device's optimizer step."""
+
     name: str
-    state: int
-    borrowed: int
+    state: int  # bytes that are held between steps
+    borrowed: int  # further bytes during a step
     seconds: float
 
 
-def read_optimizer(optimizer: str | Maker) -> Maker:
+def read_optimizer(optimizer: str | OptimizerMaker) -> OptimizerMaker:
     return optimizer if callable(optimizer) else _NAMED[one_of("optimizer", optimizer, _NAMED)]
 
 
-def measure_update(make: Maker, weights: list[Weight], job: Job, hardware: Hardware, fakes: Fakes) -> Update:
+def measure_update(
+    make: OptimizerMaker, tensors: list[TensorSpec], hardware: Hardware, fakes: Fakes
+) -> Update:
+    """`tensors` are the parameters that one device's optimizer is given."""
     parameters = []
-    for shape, dtype in _local_tensors(weights, job):
+    for shape, dtype in tensors:
         meta = torch.empty(shape, dtype=dtype, device="meta")
         parameters.append(nn.Parameter(fakes.like(meta)))
         parameters[-1].grad = fakes.like(meta)
-    recorder = Recorder(fakes, hardware.cuda)
-    tape = recorder.tape
+    writer = TapeWriter(fakes, hardware.cuda)
+    tape = writer.tape
     try:
-        with recorder:
+        with writer:
             optimizer = make(parameters)
             if not {id(each) for each in parameters} >= {
                 id(p) for g in optimizer.param_groups for p in g["params"]
@@ -67,18 +72,3 @@ def measure_update(make: Maker, weights: list[Weight], job: Job, hardware: Hardw
     held = curve([(each.birth, each.death, each.size) for each in tape.buffers], tape.now)
     name = type(optimizer).__name__ + (" (fused)" if optimizer.defaults.get("fused") else "")
     return Update(name, state, int(held.max()) - state, sum(map(hardware.seconds, tape.ops[second:])))
-
-
-def _local_tensors(weights: list[Weight], job: Job) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """What one device's optimizer sees: whole weights, FSDP2's slices of each, or FSDP1's flat shards."""
-    trained = [each for each in weights if each.gradient is not None]
-    if job.strategy == "fsdp":
-        flat: dict[tuple[int | None, torch.dtype], int] = {}
-        for each in trained:
-            flat[each.block, each.stored] = flat.get((each.block, each.stored), 0) + math.prod(each.shape)
-        return [((-(-size // job.devices),), dtype) for (_, dtype), size in flat.items()]
-    if job.strategy == "fsdp2":
-        return [
-            ((-(-(each.shape or (1,))[0] // job.devices), *each.shape[1:]), each.stored) for each in trained
-        ]
-    return [(each.shape, each.stored) for each in trained]

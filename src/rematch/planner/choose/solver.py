@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import csr_array
 
-from rematch.planner.activations import KEEP_ALL, Activations, Choice
-from rematch.planner.curves import Curve
+from rematch.planner.measure.curves import Curve
+from rematch.planner.predict.activations import KEEP_ALL, Activations, Choice
 
 _GAP = 0.005  # of the recomputation's time
 _NODE_LIMIT = 200  # rather than a time limit, so that every machine finds the same plan
@@ -21,7 +21,7 @@ def choose(
     shared = activations.shared_inputs()
     base = total([KEEP_ALL] * len(options)) + activations.held_longer(shared)
     # Between two cuts only one block's memory varies, so the blocks' effects on the peak there add up.
-    bounds = [(call.start, call.end, call.recompute or 0, call.done) for call in activations.trace.calls]
+    bounds = [(call.start, call.end, call.recompute or 0, call.done) for call in activations.step.calls]
     cuts = np.unique([0, *(tick for each in bounds for tick in each if tick < len(base))])
     peaks = np.maximum.reduceat(base, cuts)
     columns = [(block, choice) for block, menu in enumerate(options) for choice in menu]

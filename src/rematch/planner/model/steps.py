@@ -8,11 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from rematch._torch.planning_fakes import map_tensors, tensors_in
-from rematch.planner import huggingface
+from rematch.planner.model import huggingface
+from rematch.planner.nested import map_tensors, tensors_in
+
+BatchMaker = Callable[[int], Any]  # from a batch size to a batch
+Loss = Callable[[Any, Any], Any]  # from the model and a batch to the loss, and what is held with it
 
 
-def batch_maker(model: nn.Module, batch: Any, seq_len: int | None) -> Callable[[int], Any]:
+def batch_maker(model: nn.Module, batch: Any, seq_len: int | None) -> BatchMaker:
     if callable(batch):
         return batch
     if batch is not None:
@@ -27,7 +30,7 @@ def batch_maker(model: nn.Module, batch: Any, seq_len: int | None) -> Callable[[
     return lambda size: torch.zeros(size, seq_len, dtype=torch.int64)
 
 
-def _resizer(example: Any) -> Callable[[int], Any]:
+def _resizer(example: Any) -> BatchMaker:
     example = map_tensors(lambda each: each.detach() if each.is_meta else each.detach().cpu(), example)
     sizes = [len(each) for each in tensors_in(example) if each.dim()]
     if not sizes or not sizes[0]:

@@ -4,14 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import astuple
 from html import escape
-from typing import TYPE_CHECKING
 
-from rematch.report import plan_text as text
+from rematch.planner.display import text
+from rematch.planner.records import Candidate, PlanRecord, Point
 from rematch.report.page import page
-
-if TYPE_CHECKING:
-    from rematch.planner.records import Candidate, Point
-    from rematch.planner.result import Plan
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 900, 400, 80, 24, 40, 48
 _COLOURS = ("#4477aa", "#66ccee", "#228833", "#ccbb44", "#ee6677", "#aa3377", "#ee7733", "#999999")
@@ -33,7 +29,7 @@ svg .ring { fill: none; stroke: var(--ink); stroke-width: 2; }
 """
 
 
-def render(plan: "Plan") -> str:
+def render(plan: PlanRecord) -> str:
     notes = "".join(f"<li>{escape(note)}</li>" for note in plan.notes)
     blocks = "".join(
         f"<tr><td><code>{escape(names)}</code></td><td>{escape(what)}</td></tr>"
@@ -50,7 +46,7 @@ def render(plan: "Plan") -> str:
     return page(f"Plan for {plan.model.name}", "\n".join(body), _STYLE)
 
 
-def _table(plan: "Plan") -> str:
+def _table(plan: PlanRecord) -> str:
     header, *rows = text.table(plan)
     swatches = [f'<span class="key" style="background:{colour}"></span> ' for colour in _COLOURS]
     keys = [""] * 3 + swatches + [""] * 5
@@ -73,7 +69,7 @@ def _table(plan: "Plan") -> str:
     return f'<table class="figures">{"".join(lines)}</table>'
 
 
-def _plot(plan: "Plan") -> str:
+def _plot(plan: PlanRecord) -> str:
     name, scale = text.unit(plan.setup.memory_bytes)
     limit = plan.setup.limit_bytes / scale
     reach = 1.5 * max(plan.setup.limit_bytes, plan.chosen.peak_bytes)  # more would squash the rest

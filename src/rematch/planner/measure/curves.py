@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-Span = tuple[int, int, int]  # first tick, the tick after the last, bytes
+from rematch.planner.measure.tape import Span
+
 Curve = NDArray[np.int64]
 
 

@@ -3,11 +3,8 @@
 import textwrap
 from dataclasses import astuple
 from itertools import groupby
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from rematch.planner.records import Block, Candidate, Point
-    from rematch.planner.result import Plan
+from rematch.planner.records import Block, Candidate, PlanRecord, Point
 
 _KINDS = ("weights", "grads", "optim", "activ", "recomp", "logits", "comm", "work")
 LEGEND = (
@@ -19,7 +16,7 @@ LEGEND = (
 _WIDTH = 110
 
 
-def render(plan: "Plan") -> str:
+def render(plan: PlanRecord) -> str:
     header, *rows = table(plan)
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [
@@ -43,7 +40,7 @@ def render(plan: "Plan") -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def summary(plan: "Plan") -> list[str]:
+def summary(plan: PlanRecord) -> list[str]:
     model, setup = plan.model, plan.setup
     frozen = f", {model.trainable:,} trainable" if model.trainable != model.parameters else ""
     job = [setup.precision, setup.optimizer]
@@ -63,7 +60,7 @@ def summary(plan: "Plan") -> list[str]:
     ]
 
 
-def table(plan: "Plan") -> list[list[str]]:
+def table(plan: PlanRecord) -> list[list[str]]:
     """The header, then a row for each micro-batch size."""
     scale = table_unit(plan)[1]
     rows = [["", "batch", "accum", *_KINDS, "peak", "blocks", "recomp", "comm", speed_unit(plan)]]
@@ -83,7 +80,7 @@ def table(plan: "Plan") -> list[list[str]]:
     return rows
 
 
-def verdict(plan: "Plan") -> str:
+def verdict(plan: PlanRecord) -> str:
     chosen, limit = plan.chosen, plan.setup.limit_bytes
     if not chosen.fits:
         return (
@@ -97,7 +94,7 @@ def verdict(plan: "Plan") -> str:
     )
 
 
-def choices(plan: "Plan") -> list[tuple[str, str]]:
+def choices(plan: PlanRecord) -> list[tuple[str, str]]:
     """Each run of neighbouring blocks that are treated alike, and how."""
     runs = []
     for (_, what), group in groupby(
@@ -108,7 +105,7 @@ def choices(plan: "Plan") -> list[tuple[str, str]]:
     return runs if plan.chosen.fits else []
 
 
-def _treatment(block: "Block") -> str:
+def _treatment(block: Block) -> str:
     regions = [
         (each.module or "all") + (f" (keeping {' '.join(each.keep)})" if each.keep else "")
         for each in block.recompute
@@ -116,16 +113,16 @@ def _treatment(block: "Block") -> str:
     return f"recompute {', '.join(regions)}" if regions else "no checkpointing"
 
 
-def speed(plan: "Plan", row: "Candidate | Point") -> float:
+def speed(plan: PlanRecord, row: Candidate | Point) -> float:
     samples = plan.setup.global_batch or row.micro_batch * plan.setup.devices
     return samples * (plan.setup.seq_len or 1) / row.step_seconds
 
 
-def speed_unit(plan: "Plan") -> str:
+def speed_unit(plan: PlanRecord) -> str:
     return "tokens/s" if plan.setup.seq_len else "samples/s"
 
 
-def table_unit(plan: "Plan") -> tuple[str, int]:
+def table_unit(plan: PlanRecord) -> tuple[str, int]:
     return unit(min(plan.setup.memory_bytes, plan.chosen.peak_bytes))
 
 

@@ -13,11 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from rematch._torch.planning_fakes import map_tensors, tensors_in
+from rematch._torch import planning_ops as kernels
+from rematch.planner.nested import map_tensors, tensors_in
 
-_aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
-_FUSED_RMS_NORM = hasattr(_aten, "_fused_rms_norm_backward")
 
 # CUDA's autocast policies, from ATen/autocast_mode.h.
 _TO_FLOAT32 = frozenset(
@@ -36,6 +35,8 @@ _COMPOSITES = (F.multi_head_attention_forward, F.normalize, torch.Tensor.backwar
 
 
 class AsOnCuda(TorchFunctionMode):
+    """Only shapes, dtypes and what is saved are right under it: the values of its results mean nothing."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
@@ -83,7 +84,7 @@ def _attention(
     if fused and half and attn_mask is None and width == value.shape[-1] <= 256 and (square or not is_causal):
         if width % 8:
             query, key, value = (F.pad(each, (0, -width % 8)) for each in (query, key, value))
-        output = _aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal)[0]
+        output = kernels.flash_attention(query, key, value, dropout_p, is_causal)
         return output[..., :width] if width % 8 else output
     aligned = not any(each.shape[-1] % (8 if half else 4) for each in (query, value))
     if fused and aligned and query.shape[1] == key.shape[1] and query.dtype != torch.float64:
@@ -92,12 +93,11 @@ def _attention(
             if length % 8:
                 attn_mask = F.pad(attn_mask, (0, -length % 8))[..., :length]
             attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
-        kernel = _aten._scaled_dot_product_efficient_attention
-        return kernel(query, key, value, attn_mask, True, dropout_p, is_causal)[0]
+        return kernels.efficient_attention(query, key, value, attn_mask, True, dropout_p, is_causal)
     with torch.autocast("cpu", enabled=False):
-        return _aten._scaled_dot_product_attention_math(
+        return kernels.math_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )[0]
+        )
 
 
 def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
@@ -120,7 +120,7 @@ class _FusedRmsNorm(torch.autograd.Function):
 
 
 def _rms_norm(input: torch.Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
-    if _FUSED_RMS_NORM and (weight is None or weight.dtype == input.dtype):
+    if kernels.HAS_FUSED_RMS_NORM and (weight is None or weight.dtype == input.dtype):
         return _FusedRmsNorm.apply(input, weight, len(normalized_shape))
     return torch.rms_norm(input, normalized_shape, weight, eps)
 
@@ -137,7 +137,7 @@ def _softmax_of_float16(name: str, func: Any, args: Any, kwargs: Any) -> Any:
     """CUDA reads float16 and writes float32 in one kernel, without a widened copy of the input."""
     dim = args[1] if len(args) > 1 else kwargs.get("dim")
     if kwargs.get("dtype") == torch.float32 and dim is not None:
-        return getattr(_aten, f"_{name}")(args[0], dim, True)
+        return kernels.widening_softmax(args[0], dim, log=name == "log_softmax")
     return func(*args, **kwargs)
 
 
@@ -162,25 +162,13 @@ def _names_dtype(args: Any, kwargs: Any) -> bool:
     return any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values()))
 
 
-@functools.cache
-def _autocasts(name: str, key: str) -> bool:
-    packet = None if name.startswith("__") else getattr(_aten, name, None)
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
-        return False
-    names = (getattr(packet, overload).name() for overload in packet.overloads())
-    return any(
-        torch._C._dispatch_has_kernel(each) and torch._C._dispatch_has_kernel_for_dispatch_key(each, key)
-        for each in names
-    )
-
-
 def _cuda_autocasts(name: str) -> bool:
     """The lists change between releases; the dispatcher knows this one's."""
-    return _autocasts(name, "AutocastCUDA")
+    return kernels.autocasts(name, "CUDA")
 
 
 def _only_cpu_autocasts(name: str) -> bool:
-    return _autocasts(name, "AutocastCPU") and not _cuda_autocasts(name)
+    return kernels.autocasts(name, "CPU") and not _cuda_autocasts(name)
 
 
 @functools.cache

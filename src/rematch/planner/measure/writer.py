@@ -1,89 +1,32 @@
-"""A record of every op that runs and of when each storage is born and freed.
+"""Running ops on fake tensors, and writing them to a tape.
 
-Time is counted in ticks: the index of an op on the tape. Tensors are fake, except for small ones that
-depend on no weight, such as token ids, positions and masks. Those are computed, because models branch
-on them: transformers, for one, builds a full attention mask whenever it cannot read the positions.
+Tensors are fake, except for small ones that depend on no weight, such as token ids, positions and masks.
+Those are computed, because models branch on them: transformers, for one, builds a full attention mask
+whenever it cannot read the positions.
 """
 
 import math
-import os
 import traceback
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from rematch._torch import planning_ops as ops
-from rematch._torch.planning_fakes import (
-    Fakes,
-    Layout,
-    ValueNeeded,
-    call_key,
-    is_fake,
-    map_tensors,
-    tensors_in,
-    written_arguments,
-)
+from rematch._torch.engine import backward_id, written_arguments
+from rematch._torch.planning_fakes import ValueNeeded, is_fake
+from rematch._torch.planning_ops import DispatchMode, Operator
+from rematch.planner.measure.costs import cost_of
+from rematch.planner.measure.fakes import CallKey, Fakes, Layout, call_key
+from rematch.planner.measure.lines import user_frames
+from rematch.planner.measure.tape import NEVER, Buffer, OpCost, Save, Tape
+from rematch.planner.nested import map_tensors, tensors_in
+from rematch.planner.ops import arguments, name_of
 
-NEVER = 1 << 60
 _LARGEST_COMPUTED = {True: 1 << 12, False: 1 << 22}  # elements, by whether they are floats
 _CUDA_ALLOCATION_UNIT = 512
 _LIFT = torch.ops.aten.lift_fresh.default
-LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parent.parent}{os.sep}")
-
-
-@dataclass(frozen=True, slots=True)
-class Op:
-    name: str
-    flops: float = 0.0
-    moved: int = 0
-    scratch: int = 0
-    half: bool = False  # its operands are 16-bit floats
-    family: str | None = None
-    random: bool = False
-
-
-@dataclass(eq=False, slots=True)
-class Buffer:
-    """One storage, alive during the ticks from `birth` up to, but not including, `death`."""
-
-    size: int
-    birth: int
-    death: int = NEVER
-    rewritten: int = 0  # the last tick at which it was changed in place
-
-
-@dataclass(eq=False, slots=True)
-class Save:
-    """Autograd's hold on a buffer. `Buffer.death` leaves it out, so that checkpointing can drop it."""
-
-    buffer: Buffer | None  # None for a weight, or anything else older than the tape
-    tick: int
-    release: int = 0
-
-
-@dataclass
-class Tape:
-    ops: list[Op] = field(default_factory=list)
-    buffers: list[Buffer] = field(default_factory=list)
-    guesses: dict[str, None] = field(default_factory=dict)  # where unknown values were bounded, in order
-    guessed_ticks: list[int] = field(default_factory=list)
-
-    @property
-    def now(self) -> int:
-        return len(self.ops)
-
-    def mark(self) -> int:
-        """Spend one tick on nothing, as a place for memory that is added to the tape afterwards."""
-        self.ops.append(_MARK)
-        return len(self.ops) - 1
-
-
-_MARK = Op("")
 
 
 class Packed:
@@ -98,8 +41,12 @@ class Packed:
     __del__ = release
 
 
-class Recorder(TorchDispatchMode):
-    """Writes the ops that run under it to `tape`."""
+class TapeWriter(DispatchMode):
+    """Writes the ops that run under it to `tape`, one tick each.
+
+    It watches storages through weak references, so it keeps none alive. It never changes the values of a real
+    tensor that is older than the tape. `pack` and `unpack` are meant as autograd's saved-tensor hooks.
+    """
 
     def __init__(self, fakes: Fakes, cuda: bool) -> None:
         super().__init__()
@@ -107,9 +54,10 @@ class Recorder(TorchDispatchMode):
         self.written: set[int] = set()  # ids of the older storages that ops changed
         self._fakes, self._cuda = fakes, cuda
         self._buffers: dict[int, Buffer] = {}
-        self._spoiled: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        # Real storages that a fake op has written, so that their values are out of date.
+        self._stale: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._watches: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-        self._costs: dict[Any, Op] = {}
+        self._costs: dict[CallKey, OpCost] = {}
 
     def buffer_of(self, tensor: torch.Tensor) -> Buffer | None:
         return self._buffers.get(id(tensor.untyped_storage()))
@@ -123,18 +71,14 @@ class Recorder(TorchDispatchMode):
         self._watch(tensor.untyped_storage(), packed.release)
         return tensor
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
         if "device" in kwargs:
             kwargs = {**kwargs, "device": torch.device("cpu")}
         inputs = tensors_in((*args, *kwargs.values()))
-        changed = [
-            tensor
-            for at, name in written_arguments(op)
-            for tensor in tensors_in(args[at] if at < len(args) else kwargs.get(name))
-        ]
+        changed = written_arguments(op, args, kwargs, statistics=False)
         key = call_key(op, args, kwargs)
         old = set() if op is _LIFT else {id(each.untyped_storage()) for each in inputs}
         result = self._run(op, args, kwargs, inputs, changed, key)
@@ -148,13 +92,21 @@ class Recorder(TorchDispatchMode):
         born = [tensor for tensor in tensors_in(result) if self._is_born(tensor.untyped_storage(), old)]
         cost = self._costs.get(key)
         if cost is None:
-            cost = self._cost(op, args, kwargs, result, inputs, born + changed)
+            cost = cost_of(op, args, kwargs, result, inputs, born + changed, self._cuda)
             if key is not None:
                 self._costs[key] = cost
         self.tape.ops.append(cost)
         return result
 
-    def _run(self, op: Any, args: Any, kwargs: Any, inputs: list[Any], changed: list[Any], key: Any) -> Any:
+    def _run(
+        self,
+        op: Operator,
+        args: Any,
+        kwargs: Any,
+        inputs: list[torch.Tensor],
+        changed: list[torch.Tensor],
+        key: CallKey,
+    ) -> Any:
         if inputs and all(map(is_fake, inputs)):
             return self._run_fake(op, args, kwargs, inputs, key)
         real = not any(map(is_fake, inputs))
@@ -162,48 +114,48 @@ class Recorder(TorchDispatchMode):
             return op(*args, **kwargs)
         known = (
             real
-            and all(each.is_cpu and each.untyped_storage() not in self._spoiled for each in inputs)
+            and all(each.is_cpu and each.untyped_storage() not in self._stale for each in inputs)
             and all(self.buffer_of(each) for each in changed)  # the user's own tensors are never written
             and kwargs.get("generator") is None
         )
         reads_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
-        if known and reads_values and ops.name_of(op) != "index":
+        if known and reads_values and name_of(op) != "index":
             return op(*args, **kwargs)
         args = self._resolve_masks(op, args)
         stand_ins = {id(each): self._fakes.like(each) for each in tensors_in((args, kwargs))}
         fake_args, fake_kwargs = map_tensors(lambda each: stand_ins[id(each)], (args, kwargs))
-        key = None if ops.name_of(op) == "index" else key
+        key = None if name_of(op) == "index" else key
         result = self._run_fake(op, fake_args, fake_kwargs, tensors_in((fake_args, fake_kwargs)), key)
         if known and all(t.numel() <= _LARGEST_COMPUTED[t.is_floating_point()] for t in tensors_in(result)):
             result = op(*args, **kwargs)
-            if ops.name_of(op) == "rand" and result.numel() == 1:
+            if name_of(op) == "rand" and result.numel() == 1:
                 result.fill_(1 - torch.finfo(result.dtype).eps)  # LayerDrop then drops no layer
             return result
         for each in (each for each in changed if not is_fake(each)):
-            self._spoiled.add(each.untyped_storage())
+            self._stale.add(each.untyped_storage())
             if self.buffer_of(each) and each.shape != stand_ins[id(each)].shape:
                 each.resize_(stand_ins[id(each)].shape)
         originals = {id(stand_ins[id(each)]): each for each in changed}
         return map_tensors(lambda each: originals.get(id(each), each), result)
 
-    def _resolve_masks(self, op: Any, args: Any) -> Any:
+    def _resolve_masks(self, op: Operator, args: Any) -> Any:
         """Index by positions in place of a mask whose values are known, so that the shape is known too."""
-        if ops.name_of(op) != "index":
+        if name_of(op) != "index":
             return args
         indices: list[Any] = []
         for index in args[1]:
-            readable = (
-                index is not None and not is_fake(index) and index.untyped_storage() not in self._spoiled
-            )
+            readable = index is not None and not is_fake(index) and index.untyped_storage() not in self._stale
             indices += index.nonzero().unbind(1) if readable and index.dtype == torch.bool else [index]
         return (args[0], indices)
 
-    def _run_fake(self, op: Any, args: Any, kwargs: Any, inputs: list[Any], key: Any) -> Any:
+    def _run_fake(
+        self, op: Operator, args: Any, kwargs: Any, inputs: list[torch.Tensor], key: CallKey
+    ) -> Any:
         try:
             return self._fakes.run(op, args, kwargs, inputs, key)
         except ValueNeeded:
             pass
-        name, first, where = ops.name_of(op), args[0], _user_line()
+        name, first, where = name_of(op), args[0], _user_line()
         self.tape.guessed_ticks.append(self.tape.now)
         if name == "_local_scalar_dense" and first.is_floating_point():
             self.tape.guesses[f"{where} reads a number from a tensor; it was taken to be 1."] = None
@@ -216,7 +168,7 @@ class Recorder(TorchDispatchMode):
             return self._filled((first.numel(), first.dim()), torch.int64)
         if name == "masked_select":
             return self._filled((math.prod(torch.broadcast_shapes(first.shape, args[1].shape)),), first.dtype)
-        if name == "bincount" and (bins := ops.arguments(op, args, kwargs).get("minlength")):
+        if name == "bincount" and (bins := arguments(op, args, kwargs).get("minlength")):
             return self._filled((bins,), torch.int64)
         if name == "index":
             indices: list[Any] = []
@@ -257,22 +209,9 @@ class Recorder(TorchDispatchMode):
 
         self._watches[identity] = weakref.ref(storage, callback)
 
-    def _cost(
-        self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any, read: Any, written: Any
-    ) -> Op:
-        return Op(
-            name=ops.name_of(op),
-            flops=ops.flops(op, args, kwargs, result),
-            moved=ops.moved_bytes(op, read, written),
-            scratch=(ops.cuda_scratch if self._cuda else ops.cpu_scratch)(op, args, kwargs, result),
-            half=bool(read) and read[0].element_size() == 2,
-            family=ops.family_of(op),
-            random=ops.draws_random_numbers(op, args, kwargs),
-        )
-
 
 def _user_line() -> str:
     frames = traceback.extract_stack()
-    frame = next((each for each in reversed(frames) if not each.filename.startswith(LIBRARIES)), frames[-1])
+    frame = (user_frames(frames) or frames)[-1]
     where = f"{Path(frame.filename).name}:{frame.lineno}"
-    return "a line's backward" if torch._C._current_graph_task_id() >= 0 else where
+    return "a line's backward" if backward_id() >= 0 else where

@@ -1,4 +1,4 @@
-"""What a step holds and recomputes under any choice of checkpointing, played from one trace without it.
+"""What a step holds and recomputes under any choice of checkpointing, worked out from a step without any.
 
 This follows non-reentrant `torch.utils.checkpoint`. A checkpointed call holds its inputs and the results
 that its policy keeps. It runs again when the backward first needs something that it saved, and stops as soon
@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import torch
 
-from rematch._torch.planning_tape import Buffer, Save
-from rematch.planner.curves import Curve, Span, curve
 from rematch.planner.hardware import Hardware
-from rematch.planner.trace import Call, Trace
+from rematch.planner.measure.curves import Curve, curve
+from rematch.planner.measure.step import ModuleRun, RecordedStep
+from rematch.planner.measure.tape import Buffer, Save, Span
+from rematch.planner.records import MemoryKind
 
 # For one block: the modules that are checkpointed, "" being the block itself, and the results that each keeps.
 Choice = tuple[tuple[str, frozenset[str]], ...]
@@ -22,20 +23,22 @@ KEEP_ALL: Choice = ()
 RECOMPUTE_ALL: Choice = (("", frozenset()),)
 
 
-class Result(NamedTuple):
+class Keepable(NamedTuple):
+    """The result of an op, and what keeping it spares the recomputation."""
+
     buffers: list[Buffer]
     seconds: float
     flops: float
 
 
 class Replay:
-    """The recomputation of one call."""
+    """The recomputation of one run of a module. `keep` is always a set of names from `keepable`."""
 
-    def __init__(self, call: Call, trace: Trace, hardware: Hardware) -> None:
+    def __init__(self, call: ModuleRun, step: RecordedStep, hardware: Hardware) -> None:
         assert call.recompute is not None
         self.call, self.tick, self.done = call, call.recompute, call.done
         self.stop = max(save.tick for save in call.saves)
-        self.ops = trace.tape.ops[call.start : self.stop]
+        self.ops = step.tape.ops[call.start : self.stop]
         self.buffers = [each for each in call.born if each.birth < self.stop]
         self.scratch = [(at, at + 1, op.scratch) for at, op in enumerate(self.ops) if op.scratch]
         self.spared: set[Save] = set()  # holds that checkpointing does away with
@@ -45,7 +48,7 @@ class Replay:
                 self.spared.add(save)
                 if save.release > self.tick:
                     self.needed[save.buffer] = max(save.release, self.needed.get(save.buffer, 0))
-        # Every checkpoint puts by the CPU generator's state, in the CPU's memory.
+        # Every checkpoint saves the CPU generator's state, which counts only if the device is the CPU.
         self.random_state = 0 if hardware.cuda else torch.get_rng_state().nbytes
 
         # Python sees each saved tensor three times, and under a policy each op of both passes.
@@ -58,12 +61,12 @@ class Replay:
         for each in self.buffers:
             results[each.birth].append(each)
         seen: Counter[str] = Counter()
-        self.keepable: dict[str, Result] = {}
+        self.keepable: dict[str, Keepable] = {}
         for tick, op in enumerate(self.ops, call.start):
             if op.family:
                 if not op.random and not any(each.rewritten for each in results[tick]):
                     name = f"{op.family}.{seen[op.family]}"
-                    self.keepable[name] = Result(results[tick], hardware.seconds(op), op.flops)
+                    self.keepable[name] = Keepable(results[tick], hardware.seconds(op), op.flops)
                 seen[op.family] += 1
 
     def kept(self, keep: frozenset[str]) -> set[Buffer]:
@@ -79,7 +82,7 @@ class Replay:
         return max(seconds, 0.0), max(self.flops - sum(each.flops for each in kept), 0.0)
 
     def spans(self, keep: frozenset[str]) -> list[Span]:
-        """Its own peak, squeezed into one tick, and then what it made for the backward."""
+        """The recomputation takes one tick, which is charged its peak. What it rebuilds is held after that."""
         kept, start, state = self.kept(keep), self.call.start, self.random_state
         inner = list(self.scratch)
         for each in self.buffers:
@@ -91,36 +94,43 @@ class Replay:
 
 
 class Activations:
-    def __init__(self, trace: Trace, hardware: Hardware) -> None:
-        self.trace, self.ticks = trace, trace.tape.now
-        calls: list[dict[str, list[Call]]] = [defaultdict(list) for _ in trace.written_buffers]
+    """The memory of the step's own tensors under any choices, which are indexed by block.
+
+    A buffer lives until its last holder lets go: Python, autograd or a checkpoint. A choice changes only the last
+    two, and never the ticks, so the curves of different choices can be compared and subtracted.
+    """
+
+    def __init__(self, step: RecordedStep, hardware: Hardware) -> None:
+        self.step, self.ticks = step, step.tape.now
+        calls: list[dict[str, list[ModuleRun]]] = [defaultdict(list) for _ in step.written_buffers]
         self._saves: list[list[Save]] = [[] for _ in calls]
-        for call in trace.calls:
+        for call in step.calls:
             self._saves[call.block] += call.saves
             for each in call, *call.parts:
                 calls[call.block][each.path].append(each)
         # For each block, the modules that can be checkpointed.
         self.replays = [
             {
-                path: [Replay(call, trace, hardware) for call in each if call.recompute is not None]
+                path: [Replay(call, step, hardware) for call in each if call.recompute is not None]
                 for path, each in block.items()
                 if any(call.recompute for call in each) and not any(map(_loses_its_input, each))
             }
             for block in calls
         ]
-        self._floor = {each: each.death for each in trace.tape.buffers}  # whatever is chosen
-        _extend(self._floor, [(save.buffer, save.release) for save in trace.saves if save.buffer])
+        self._floor = {each: each.death for each in step.tape.buffers}  # the earliest death under any choice
+        _extend(self._floor, [(save.buffer, save.release) for save in step.saves if save.buffer])
         self._unplanned = self._ends([KEEP_ALL] * len(calls))
-        self._scratch = [(at, at + 1, op.scratch) for at, op in enumerate(trace.tape.ops) if op.scratch]
+        self._scratch = [(at, at + 1, op.scratch) for at, op in enumerate(step.tape.ops) if op.scratch]
 
-    def by_kind(self, choices: Sequence[Choice]) -> dict[str, Curve]:
-        calls = self.trace.calls
+    def by_kind(self, choices: Sequence[Choice]) -> dict[MemoryKind, Curve]:
+        calls = self.step.calls
         head_start = max((call.end for call in calls), default=self.ticks)
         head_end = min((call.backward for call in calls if call.backward), default=self.ticks)
-        spans = defaultdict(list, workspace=self._scratch)
+        spans: dict[MemoryKind, list[Span]] = defaultdict(list, {"workspace": self._scratch})
+        kind: MemoryKind
         for each, end in self._ends(choices).items():
             in_head = head_start <= each.birth < head_end
-            kind = "gradients" if each in self.trace.gradients else "logits" if in_head else "activations"
+            kind = "gradients" if each in self.step.gradients else "logits" if in_head else "activations"
             spans[kind].append((each.birth, end, each.size))
         for replay, keep in self._replayed(enumerate(choices)):
             spans["recomputation"] += replay.spans(keep)
@@ -138,7 +148,7 @@ class Activations:
     def shared_inputs(self) -> dict[Buffer, int]:
         """Inputs of several blocks, such as a mask, and how long checkpointing could hold each."""
         holders = defaultdict(list)
-        for call in self.trace.calls:
+        for call in self.step.calls:
             for each in set(call.inputs):
                 holders[each].append(call.done)
         return {each: max(ends) for each, ends in holders.items() if len(ends) > 1}
@@ -189,6 +199,6 @@ def _extend(ends: dict[Buffer, int], holds: list[tuple[Buffer, int]]) -> None:
         ends[each] = max(ends[each], end)
 
 
-def _loses_its_input(call: Call) -> bool:
+def _loses_its_input(call: ModuleRun) -> bool:
     """A call cannot be run again once its input has been changed in place, as by `x += layer(x)`."""
     return any(each.rewritten > call.start for each in call.inputs)

@@ -1,0 +1,1 @@
+"""Choosing the micro-batch, and for each block what to recompute."""

@@ -1,0 +1,87 @@
+"""Trying micro-batch sizes, each with its best checkpointing, and taking the fastest."""
+
+from rematch.planner.choose import solver
+from rematch.planner.choose.menus import menus
+from rematch.planner.hardware import Hardware
+from rematch.planner.job import Job
+from rematch.planner.measure.driver import StepDriver
+from rematch.planner.measure.optimizers import OptimizerMaker, Update, measure_update
+from rematch.planner.measure.step import RecordedStep
+from rematch.planner.options import Checkpointing
+from rematch.planner.predict.activations import Choice
+from rematch.planner.predict.prediction import Prediction
+from rematch.planner.records import Candidate, Point
+
+
+def best_choices(prediction: Prediction, checkpointing: Checkpointing, limit: int) -> list[Choice]:
+    """The fastest choices that fit in `limit` bytes; if none do, the smallest."""
+    if checkpointing is Checkpointing.FULL:
+        return prediction.full
+    fits = prediction.total(prediction.none).max() <= limit
+    if checkpointing is Checkpointing.NONE or fits or not any(prediction.activations.replays):
+        return prediction.none
+    options = menus(prediction.activations, selective=checkpointing is Checkpointing.AUTO)
+    return solver.choose(prediction.activations, options, prediction.total, limit) or prediction.least()
+
+
+class BatchSearch:
+    """Goes up through the sizes until one does not fit.
+
+    After `run`, `chosen` is one of `candidates`, and `choices` and `prediction` belong to it. Recorded steps are
+    large, so no other size's is held.
+    """
+
+    chosen: Candidate
+    choices: list[Choice]
+    prediction: Prediction
+    update: Update  # the same at every size
+
+    def __init__(
+        self, driver: StepDriver, job: Job, optimizer: OptimizerMaker, hardware: Hardware, limit: int
+    ) -> None:
+        self.driver, self.job, self.optimizer, self.hardware, self.limit = (
+            driver,
+            job,
+            optimizer,
+            hardware,
+            limit,
+        )
+        self.candidates: list[Candidate] = []
+        self.stock: list[Point] = []
+        self.notes: list[str] = []
+
+    def update_of(self, optimizer: OptimizerMaker, step: RecordedStep, job: Job) -> Update:
+        trained = [each for each in step.weights if each.gradient is not None]
+        return measure_update(optimizer, job.parallelism.optimized(trained), self.hardware, self.driver.fakes)
+
+    def run(self, sizes: list[int], checkpointing: Checkpointing) -> None:
+        job = self.job
+        for size in sizes:
+            last = self.candidates[-1] if self.candidates else None
+            if last and not last.fits:
+                # The largest size may still fit: it needs no accumulation, so its forward holds no gradients.
+                hopeful = last.peak_bytes - self.limit < last.memory.gradients
+                if not (hopeful and job.global_batch and size == sizes[-1]):
+                    continue
+            try:
+                step = self.driver.record(size, job.dtypes)
+            except ValueError as error:
+                if size > 1 or len(sizes) == 1 or "more than 1 value per channel" not in str(error):
+                    raise
+                self.notes.append("A micro-batch of 1 was left out, because batch norm needs more.")
+                continue
+            if last is None:
+                self.update = self.update_of(self.optimizer, step, job)
+            prediction = Prediction(step, size, job, self.hardware, self.update)
+            choices = best_choices(prediction, checkpointing, self.limit)
+            candidate = prediction.candidate(choices, self.limit)
+            if last is None or _rank(candidate) < _rank(self.chosen):
+                self.chosen, self.choices, self.prediction = candidate, choices, prediction
+            self.candidates.append(candidate)
+            self.stock += prediction.stock()
+
+
+def _rank(candidate: Candidate) -> tuple[bool, float]:
+    """The fastest that fits comes first; of those that do not, the smallest."""
+    seconds_a_sample = candidate.step_seconds / (candidate.micro_batch * candidate.accumulation)
+    return not candidate.fits, seconds_a_sample if candidate.fits else candidate.peak_bytes

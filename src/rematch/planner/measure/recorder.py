@@ -1,0 +1,117 @@
+"""Recording one forward and backward on fake tensors, whoever runs them."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+from rematch._torch.planning_modules import tracks_running_stats
+from rematch.planner.checkpointing import install
+from rematch.planner.measure.cuda import AsOnCuda
+from rematch.planner.measure.fakes import Fakes, Layout
+from rematch.planner.measure.marks import BlockMarks
+from rematch.planner.measure.step import RecordedStep, Weight
+from rematch.planner.measure.writer import TapeWriter
+from rematch.planner.model.lending import lent
+from rematch.planner.precision import Dtypes
+from rematch.planner.records import Block
+
+
+class StepRecorder:
+    """Records one step of a model into `step`. It never calls the model, the loss or `backward`.
+
+    The caller does, in this order, and a recorder serves once:
+
+        with recorder.faked(), recorder.recording():
+            ...  # make the batch, and pass its tensors through `on_device`
+            recorder.begin_forward()
+            ...
+            recorder.begin_backward()
+            ...
+
+    `step` is whole once both blocks have ended and the caller has let go of the step's tensors.
+    """
+
+    def __init__(
+        self, model: nn.Module, blocks: dict[str, nn.Module], dtypes: Dtypes, cuda: bool, fakes: Fakes
+    ) -> None:
+        self._model, self._blocks, self._dtypes, self._cuda, self._fakes = model, blocks, dtypes, cuda, fakes
+        self._writer = TapeWriter(fakes, cuda)
+        self.step = RecordedStep(self._writer.tape, self._weights())
+        self._marks = BlockMarks(self._writer, self.step)
+        self._modes = ExitStack()
+
+    @contextmanager
+    def faked(self) -> Iterator[None]:
+        """The model has fake tensors, and a plan that recomputes nothing. Afterwards it is as it was."""
+        with lent(self._model, self._stand_in):
+            install(self._model, [Block(name, "", ()) for name in self._blocks])
+            yield
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        blocks = list(self._blocks.values())
+        buffers = [dict(block.named_buffers()) for block in blocks]
+        self.step.constant_bytes = sum(each.nbytes for each in self._model.buffers())
+        self._marks.attach(self._model, blocks)
+        with self._writer, self._modes:
+            yield
+            self.step.update = self.step.tape.mark()
+        self.step.written_buffers = [
+            _written(block, before, self._writer.written)
+            for block, before in zip(blocks, buffers, strict=True)
+        ]
+
+    def on_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A batch's tensor as the model receives it: a copy, which counts towards the device's memory."""
+        dtype = self._dtypes.computed(tensor.dtype)
+        return tensor.detach().to("cpu", dtype, copy=True).requires_grad_(tensor.requires_grad)
+
+    def begin_forward(self) -> None:
+        self._modes.enter_context(
+            torch.autograd.graph.saved_tensors_hooks(self._marks.pack, self._marks.unpack)
+        )
+        if self._cuda:
+            self._modes.enter_context(AsOnCuda())
+        self.step.forward = self.step.tape.mark()
+
+    def begin_backward(self) -> None:
+        self.step.backward = self.step.tape.mark()
+
+    def _weights(self) -> list[Weight]:
+        owners: dict[int, set[int | None]] = {id(each): set() for each in self._model.parameters()}
+        inside = {module: at for at, block in enumerate(self._blocks.values()) for module in block.modules()}
+        for module in self._model.modules():
+            for each in module.parameters(recurse=False):
+                owners[id(each)].add(inside.get(module))
+        return [
+            Weight(
+                tuple(each.shape),
+                self._dtypes.stored(each.dtype),
+                self._dtypes.computed(each.dtype),
+                owners[id(each)].pop() if len(owners[id(each)]) == 1 else None,
+            )
+            for each in self._model.parameters()
+        ]
+
+    def _stand_in(self, tensor: torch.Tensor, registered: bool) -> torch.Tensor:
+        parameter = isinstance(tensor, nn.Parameter)
+        if not (parameter or tensor.is_meta or tensor.is_floating_point()):
+            return tensor.cpu()  # the writer reads it and never writes it
+        convert = self._dtypes.computed if parameter else self._dtypes.stored
+        fake = self._fakes.new(
+            Layout.of(tensor)._replace(dtype=convert(tensor.dtype) if registered else tensor.dtype)
+        )
+        return nn.Parameter(fake, tensor.requires_grad) if parameter else fake
+
+
+def _written(block: nn.Module, before: dict[str, torch.Tensor], storages: set[int]) -> tuple[str, ...]:
+    after = dict(block.named_buffers())
+    return tuple(
+        name
+        for name, tensor in before.items()
+        if after.get(name) is not tensor
+        or id(tensor.untyped_storage()) in storages
+        or tracks_running_stats(block.get_submodule(name.rpartition(".")[0]))
+    )

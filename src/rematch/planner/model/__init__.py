@@ -1,0 +1,1 @@
+"""Reading the user's model: its blocks, its identity, its batch and its loss."""

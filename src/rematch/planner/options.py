@@ -1,0 +1,69 @@
+"""Reading single options: names, counts, sizes and shares. Each error says what would be accepted."""
+
+import enum
+import math
+import re
+from collections.abc import Collection
+
+_SPELLINGS = {
+    "32": "32-true",
+    "fp32": "32-true",
+    "fp16-mixed": "16-mixed",
+    "fp16-true": "16-true",
+    "fsdp1": "fsdp",
+}
+_UNITS = {"": 1, "b": 1}
+_UNITS |= {f"{letter}b": 1000**power for power, letter in enumerate("kmgt", 1)}
+_UNITS |= {f"{letter}ib": 1024**power for power, letter in enumerate("kmgt", 1)}
+
+
+class Checkpointing(enum.Enum):
+    """What the planner may choose from."""
+
+    AUTO = "auto"
+    WHOLE_BLOCKS = "whole-blocks"
+    NONE = "none"
+    FULL = "full"
+
+
+def read_checkpointing(name: str) -> Checkpointing:
+    return Checkpointing(one_of("checkpointing", name, [each.value for each in Checkpointing]))
+
+
+def check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and (type(count) is not int or not 0 < count < 1 << 31):
+            raise ValueError(f"{name.replace('_', '-')} must be a positive whole number, not {count!r}")
+
+
+def one_of(setting: str, value: object, choices: Collection[str]) -> str:
+    name = str(value).strip().lower()
+    name = _SPELLINGS.get(name, name)
+    if name not in choices:
+        raise ValueError(f"unknown {setting} {value!r}: choose from {', '.join(choices)}")
+    return name
+
+
+def read_bytes(size: int | float | str) -> int:
+    """A number of bytes, or text such as `44GiB` or `40 GB`."""
+    count = size
+    if isinstance(size, str):
+        match = re.fullmatch(r"(\d+\.?\d*(?:e\d{1,2})?)\s*([a-z]*)", size.strip().lower())
+        if match is None or match[2] not in _UNITS:
+            raise ValueError(f"cannot read the memory size {size!r}: write it like 44GiB, 40GB or 512MiB")
+        count = float(match[1]) * _UNITS[match[2]]
+    if not isinstance(count, int | float) or not 1024 <= count < 1 << 60:
+        raise ValueError(f"a memory of {size!r} is not plausible: give bytes, or a unit as in 44GiB")
+    return int(count)
+
+
+def read_share(share: float | str) -> float:
+    """A fraction, or text such as `10%`."""
+    text = str(share).strip()
+    try:
+        value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < 1:
+        raise ValueError(f"headroom must be a share below 1, such as 0.1 or 10%, not {share!r}")
+    return value
