@@ -5,10 +5,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 import torch
 
-from rematch import api
 from rematch._support.session import DEFAULT_CHECK_RATE
-from rematch.policies.notices import Notices
-from rematch.policies.repair import Repairer
+from rematch.policies import call_site
+from rematch.policies.notices import Notices, own_faults
+from rematch.policies.repair import Repair
 
 pytest.register_assert_rewrite("trials")
 
@@ -17,9 +17,11 @@ pytest.register_assert_rewrite("trials")
 def notices():
     """Each test starts with nothing learned, and the lines meant for exit go to its own captured output."""
     notices = Notices()
-    api.adopt(Repairer(DEFAULT_CHECK_RATE, notices))
+    call_site.adopt(Repair(DEFAULT_CHECK_RATE, notices))
     yield notices
     notices.flush()
+    faults = [own_faults.pop() for _ in range(len(own_faults))]
+    assert not faults, f"rematch caught a fault in its own code:\n{faults[-1]}"
 
 
 def pytest_runtest_setup(item):

@@ -38,12 +38,12 @@ def _local(tensor):
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def train(model, loss_of, optimizer=None, backward=torch.Tensor.backward):
-    """Two optimizer steps, so that the second shows whatever the first left behind."""
+def train(model, loss_of, optimizer=None, backward=torch.Tensor.backward, steps=2):
+    """At least two optimizer steps, so that the second shows whatever the first left behind."""
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.01)
     model.train()
     result = {}
-    for step in range(2):
+    for step in range(steps):
         optimizer.zero_grad()
         loss = loss_of(model)
         backward(loss)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rematch.api import (
         assert_consistent,
-        checkpoint,
         disable,
         enable,
         enabled,
@@ -18,8 +17,10 @@ if TYPE_CHECKING:
         register_state,
     )
     from rematch.planner import Plan, plan
+    from rematch.policies.call_site import checkpoint
     from rematch.recompute.region import is_recomputing
-    from rematch.report.finding import Finding, RecomputationError, Report
+    from rematch.report.finding import Finding, RecomputationError
+    from rematch.report.summary import Report
 
 __version__ = "0.1.0"
 
@@ -44,7 +45,8 @@ _HOMES = {
     "Finding": "report.finding",
     "Plan": "planner",
     "RecomputationError": "report.finding",
-    "Report": "report.finding",
+    "Report": "report.summary",
+    "checkpoint": "policies.call_site",
     "is_recomputing": "recompute.region",
     "plan": "planner",
 }

@@ -7,39 +7,32 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
-import torch.utils.checkpoint
-
 from rematch._support.session import DEFAULT_CHECK_RATE, checked_rate
-from rematch._torch import compiler
-from rematch.policies import guardian
-from rematch.policies.diagnose import Explainer
-from rematch.policies.notices import Notices
-from rematch.policies.repair import Repairer
-from rematch.report.finding import Report
-from rematch.state import capture
+from rematch.policies import call_site
+from rematch.policies.diagnose import Diagnose
+from rematch.report.summary import Report
 from rematch.state.change import Path, Root
 from rematch.state.kinds import values
-from rematch.state.search import bounds
+from rematch.state.search import bounds, cache
 
 T = TypeVar("T")
 
 _lock = threading.RLock()
 _enabled: ExitStack | None = None
-_repairer = Repairer(DEFAULT_CHECK_RATE, Notices())
 
 
 def enable(*, check_rate: float | None = None) -> None:
     """Keep every recomputation in this process consistent with its forward. Calling it again is harmless.
 
-    `check_rate` is the share of calls, after each region's first, whose values are compared: 0 to 1.
+    `check_rate` is the share of calls, after each region's first, that are compared in full: 0 to 1.
     """
     global _enabled
     with _lock:
         if check_rate is not None:
-            _repairer.check_rate = checked_rate(check_rate)
+            call_site.shared.sampler.rate = checked_rate(check_rate)
         if _enabled is None:
             with ExitStack() as undo:
-                _repairer.install(undo)
+                call_site.shared.install(undo)
                 _enabled = undo.pop_all()
 
 
@@ -50,8 +43,8 @@ def disable() -> None:
         if _enabled is not None:
             _enabled.close()
             _enabled = None
-            capture.forget()
-            _repairer.check_rate = DEFAULT_CHECK_RATE
+            cache.forget()
+            call_site.shared.sampler.rate = DEFAULT_CHECK_RATE
 
 
 @contextmanager
@@ -59,21 +52,10 @@ def enabled(*, check_rate: float | None = None) -> Iterator[None]:
     """`enable` for the length of a `with` block."""
     with ExitStack() as undo:
         if check_rate is not None:
-            undo.callback(setattr, _repairer, "check_rate", _repairer.check_rate)
-            _repairer.check_rate = checked_rate(check_rate)
-        _repairer.install(undo)
+            undo.callback(setattr, call_site.shared.sampler, "rate", call_site.shared.sampler.rate)
+            call_site.shared.sampler.rate = checked_rate(check_rate)
+        call_site.shared.install(undo)
         yield
-
-
-def checkpoint(
-    function: Callable[..., T], *args: Any, use_reentrant: bool | None = False, **kwargs: Any
-) -> T:
-    """`torch.utils.checkpoint.checkpoint`, with this call and those inside it kept consistent."""
-    stock: Callable[..., T] = torch.utils.checkpoint.checkpoint
-    if compiler.is_dynamo_tracing():
-        return stock(function, *args, use_reentrant=use_reentrant, **kwargs)
-    with guardian.guarding((guardian.current() or _repairer).for_call_site()):
-        return stock(function, *args, use_reentrant=use_reentrant, **kwargs)
 
 
 @contextmanager
@@ -81,7 +63,7 @@ def explain() -> Iterator[Report]:
     """Diagnose every checkpointed call that runs inside a `with` block. The report fills as it goes."""
     report = Report()
     with ExitStack() as undo:
-        Explainer(report).install(undo)
+        Diagnose(report).install(undo)
         yield report
 
 
@@ -128,11 +110,5 @@ def register_state(
 def exclude(value: T) -> T:
     """Never restore, roll back or search inside this object. Returns it."""
     bounds.exclude(value)
-    capture.forget()
+    cache.forget()
     return value
-
-
-def adopt(repairer: Repairer) -> None:
-    """Let the `rematch run` command's settings serve the functions above too."""
-    global _repairer
-    _repairer = repairer

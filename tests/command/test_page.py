@@ -6,7 +6,8 @@ import pytest
 
 from processes import chromium
 from rematch.report import files, html
-from rematch.report.finding import Finding, Location, Report, Row
+from rematch.report.finding import Finding, Location, Row
+from rematch.report.summary import Report
 
 HOSTILE = "</code></td></pre><img src=x onerror=\"document.title='ran'\"><script>alert(1)</script>&lt;é"
 

@@ -71,19 +71,32 @@ def test_a_long_cyclic_chain_of_objects():
     trial(job).assert_repaired("gradient", "mutated-argument", "gain")
 
 
-def test_too_many_objects_are_refused_until_excluded(monkeypatch):
+@pytest.mark.parametrize("excluded", [False, True])
+def test_past_the_limit_on_objects_a_healthy_job_runs_and_a_fault_still_stops(monkeypatch, excluded):
     monkeypatch.setattr(bounds, "MOST_OBJECTS", 2000)
-    model, table = stack(lambda: lambda x, table: x), [[[row] for row in range(100)] for _ in range(30)]
+    table = [[[1.0] for _ in range(100)] for _ in range(30)]
+    model = stack(lambda: lambda x, table: x * table[-1][-1][0])
     with rematch.enabled():
-        with pytest.raises(RuntimeError, match=r"more than 2,000 objects.*rematch\.exclude"):
-            through(model, True, table=table)
-        through(model, True, table=rematch.exclude(table)).backward()
+        through(model, True, table=rematch.exclude(table) if excluded else table).backward()
+        loss = through(model, True, table=table)
+        table[-1][-1][0] = 2.0
+        with pytest.raises(rematch.RecomputationError) as stop:
+            loss.backward()
+    assert ("more objects than rematch searches" in str(stop.value)) != excluded
 
 
-def test_a_container_past_the_limit_is_not_skipped_in_silence():
-    model, table = stack(lambda: lambda x, table: x), {row: [] for row in range(bounds.MOST_ITEMS + 1)}
-    with rematch.enabled(), pytest.warns(RuntimeWarning, match="restores nothing inside it"):
-        through(model, True, table=table).backward()
+def test_a_long_table_of_numbers_is_restored_once_a_checked_call_has_seen_it_change():
+    def job(on):
+        table = dict.fromkeys(range(bounds.MOST_ITEMS + 1), 1.0)
+
+        def loss_of(model):
+            loss = through(model, on, table=table)
+            table[7] *= 0.9
+            return loss
+
+        return train(stack(lambda: lambda x, table: x * table[7]), loss_of, steps=4)
+
+    trial(job, check_rate=0).assert_repaired("gradient", "mutated-argument", "table[7]")
 
 
 class Awkward(Scale):

@@ -48,17 +48,14 @@ def test_the_optimizer_refuses_to_step_after_a_swallowed_stop():
     optimizer.step()
 
 
-@pytest.mark.parametrize(("rate", "latest"), [(1, 0), (0.1, 10), (0, None)])
-def test_a_late_fault_is_caught_at_the_sampling_rate(rate, latest):
-    model, stopped_at = stack(lambda: drifting(CHANGES["scale"], start=10), depth=1), None
+@pytest.mark.parametrize("rate", [1, 0])
+def test_a_late_fault_is_caught_at_its_first_step(rate):
+    model = stack(lambda: drifting(CHANGES["scale"], start=10), depth=1)
     with rematch.enabled(check_rate=rate):
-        for step in range(-5, 30):
-            try:
-                through(model, True).backward()
-            except rematch.RecomputationError:
-                stopped_at = step
-                break
-    assert stopped_at is None if latest is None else 0 <= stopped_at <= latest
+        for _ in range(5):
+            through(model, True).backward()
+        with pytest.raises(rematch.RecomputationError):
+            through(model, True).backward()
 
 
 def test_a_fault_that_the_script_switches_on_is_caught_at_once():

@@ -1,4 +1,4 @@
-"""The two places where torch's checkpointing is intercepted, and a uniform view of one call.
+"""The two places where torch's checkpointing is intercepted.
 
 `checkpoint` itself stays untouched: libraries bind it at import and dynamo knows it by identity.
 Every non-reentrant path instead builds a `_checkpoint_hook`, from a generator whose locals hold the
@@ -21,7 +21,6 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from rematch._support.patching import replace
-from rematch._torch.tensors import follow
 
 _stock: Any = torch.utils.checkpoint
 CheckpointError: type[Exception] = getattr(_stock, "CheckpointError", RuntimeError)
@@ -29,13 +28,14 @@ StopEarly: type[Exception] = getattr(_stock, "_StopRecomputationError", Exceptio
 _SELECTIVE: Any = getattr(_stock, "_CachedTorchDispatchMode", ())
 _Hooks: Any = getattr(_stock, "_checkpoint_internal_hook", torch.autograd.graph.saved_tensors_hooks)
 
+Pack = Callable[[Tensor], Any]
 Unpack = Callable[[Any], Tensor]
 
 
-class Listener(Protocol):
+class FrameListener(Protocol):
     """What the hooks of one non-reentrant call report to."""
 
-    def watch_hooks(self, pack: Callable[[Tensor], Any], unpack: Unpack) -> tuple[Any, Unpack]: ...
+    def wrap_hooks(self, pack: Pack, unpack: Unpack) -> tuple[Pack, Unpack]: ...
     def end_forward(self, completed: bool) -> None: ...
     def recompute(self, *args: Any) -> None: ...
 
@@ -71,24 +71,19 @@ def check_internals() -> None:
         )
 
 
-def intercept(
-    undo: ExitStack,
-    on_frame: Callable[[FrameCall], Listener | None],
-    on_reentrant: Callable[..., Any],
-) -> None:
-    """Route every call to `on_frame(call)` or `on_reentrant(stock_apply, fn, preserve_rng, *args)`."""
-    stock_apply = _stock.CheckpointFunction.apply
+def intercept_frames(undo: ExitStack, on_frame: Callable[[Frame], FrameListener | None]) -> None:
+    """Offer every non-reentrant call to `on_frame`."""
 
-    class Hooks(_stock._checkpoint_hook):
-        pack_hook: Any
+    class ListenedHooks(_stock._checkpoint_hook):
+        pack_hook: Pack
         unpack_hook: Unpack
 
         def __init__(self, frame: Any) -> None:
             super().__init__(frame)
-            self.listener = on_frame(FrameCall(frame, sys._getframe(1).f_locals))
+            self.listener = on_frame(Frame(frame, sys._getframe(1).f_locals))
             if self.listener is not None:
                 frame.recompute_fn = self.listener.recompute
-                pack, self.unpack_hook = self.listener.watch_hooks(self.pack_hook, self.unpack_hook)
+                pack, self.unpack_hook = self.listener.wrap_hooks(self.pack_hook, self.unpack_hook)
                 vars(pack).update(vars(self.pack_hook))
                 self.pack_hook = pack
 
@@ -97,74 +92,56 @@ def intercept(
             if self.listener is not None:
                 self.listener.end_forward(error[0] is None)
 
+    replace(undo, _stock, "_checkpoint_hook", ListenedHooks)
+
+
+def intercept_reentrant(undo: ExitStack, on_call: Callable[..., Any]) -> None:
+    """Route every reentrant call to `on_call(stock_apply, fn, preserve_rng, *args)`."""
+    stock_apply = _stock.CheckpointFunction.apply
+
     def apply(cls: Any, *args: Any) -> Any:
         if cls is not _stock.CheckpointFunction:
             return stock_apply.__func__(cls, *args)
-        return on_reentrant(stock_apply, *args)
+        return on_call(stock_apply, *args)
 
-    replace(undo, _stock, "_checkpoint_hook", Hooks)
     replace(undo, _stock.CheckpointFunction, "apply", classmethod(apply))
 
 
-class Call:
-    """A checkpointed call. As it stands, a reentrant one."""
-
-    reentrant = True
-    selective = False
-    spent_results = False  # stock PyTorch has used up what selective checkpointing kept
-    context_fn: Any = None
-
-    def __init__(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], preserves_rng: bool) -> None:
-        self.fn, self.kwargs, self.preserves_rng = fn, kwargs, preserves_rng
-        # An enclosing checkpoint or offloading hook may drop the positional tensors: never hold them.
-        self._args = [weakref.ref(arg) if isinstance(arg, Tensor) else arg for arg in args]
-        self._weak = [isinstance(arg, Tensor) for arg in args]
-
-    @property
-    def args(self) -> list[Any]:
-        return [follow(arg) if weak else arg for arg, weak in zip(self._args, self._weak, strict=True)]
-
-    @property
-    def stops_after(self) -> int | None:
-        """The number of saved tensors at which stock PyTorch cuts the recomputation short."""
-        return None
-
-    def run(self, args: Sequence[Any], context: AbstractContextManager[Any] | None = None) -> Any:
-        """Run the function again. `context` stands in for the one that `context_fn` gave."""
-        with own_randomness() if self.preserves_rng else nullcontext(), context or nullcontext():
-            return self.fn(*args)
-
-
-class FrameCall(Call):
-    """A non-reentrant call. Its frame owns the listener, so the frame is held weakly."""
-
-    reentrant = False
+class Frame:
+    """torch's record of one non-reentrant call. That record owns the listener, so it is held weakly."""
 
     def __init__(self, frame: Any, scope: Any) -> None:
-        super().__init__(scope["fn"], scope["args"], scope["kwargs"], scope["preserve_rng_state"])
+        self.fn, self.kwargs = scope["fn"], scope["kwargs"]
+        self.preserves_rng: bool = scope["preserve_rng_state"]
+        self.context_fn = None if scope["context_fn"] is _stock.noop_context_fn else scope["context_fn"]
+        self.context = scope["recompute_context"]
+        self.stock_recompute = recompute = frame.recompute_fn
+        self._args = scope["args"]
         self._frame = weakref.ref(frame)
         self._holders = frame.weak_holders
         self._early_stop = frame.early_stop
-        self._recompute = recompute = frame.recompute_fn
-        self._context = scope["recompute_context"]
         self._cell = recompute.__closure__[recompute.__code__.co_freevars.index("recompute_context")]
-        self.selective = isinstance(self._context, _SELECTIVE)
-        self.context_fn = None if scope["context_fn"] is _stock.noop_context_fn else scope["context_fn"]
 
-    @property
-    def saved_count(self) -> int:
-        return len(self._holders)
+    def take_args(self) -> Sequence[Any]:
+        """The positional arguments, which are held no longer."""
+        args, self._args = self._args, ()
+        return args
 
     @property
     def stops_after(self) -> int | None:
         return len(self._holders) if self._early_stop else None
 
-    def run(self, args: Sequence[Any], context: AbstractContextManager[Any] | None = None) -> None:
-        self._cell.cell_contents = context or _reusable(self._context)
+    def run(self, args: Sequence[Any], context: AbstractContextManager[Any] | None) -> None:
+        """Call the function as torch would, inside `context` or an unspent twin of the call's own."""
+        self._cell.cell_contents = context or _reusable(self.context)
         try:
-            self._recompute(*args)
+            self.stock_recompute(*args)
         finally:
-            self._cell.cell_contents = None
+            self._cell.cell_contents = self.context
+
+    def drop_context(self) -> None:
+        self.context.storage.clear()
+        self.context = self._cell.cell_contents = nullcontext()
 
     def deliver(self, tensors: Sequence[Tensor]) -> None:
         """Hand the recomputed tensors to the backward pass that asked for them."""
@@ -178,21 +155,20 @@ class FrameCall(Call):
         frame.recomp_counter[task] = len(tensors)
         if not frame.forward_completed and len(tensors) > len(self._holders):
             frame.ignore_saved_mismatch = True
-        if self.selective:
-            # The kept results are spent. Another backward over this graph computes them again.
-            self.spent_results = any(kept_results(self._context))
-            self._context.storage.clear()
-            self._context, self.selective = nullcontext(), False
 
-    def bypass_input_check(self) -> None:
-        """Let the recomputation start although a positional tensor was written in place."""
+    def bypass_input_check(self, args: list[Any]) -> None:
+        """Let the recomputation start from `args` although one of them was written in place."""
         frame: Any = self._frame()
         # Older releases pass the keywords along as the first input.
-        args = [self.kwargs] * ("inputs" in self._recompute.__code__.co_varnames) + self.args
-        frame.get_inputs = lambda: args
+        inputs = [self.kwargs] * ("inputs" in self.stock_recompute.__code__.co_varnames) + args
+        frame.get_inputs = lambda: inputs
         frame.input_saver = SimpleNamespace(
-            grad_fn=SimpleNamespace(get_args=lambda _: args, saved_tensors=())
+            grad_fn=SimpleNamespace(get_args=lambda _: inputs, saved_tensors=())
         )
+
+
+def is_selective(context: Any) -> bool:
+    return isinstance(context, _SELECTIVE)
 
 
 def collecting(pack: Any, unpack: Unpack) -> AbstractContextManager[Any]:
@@ -232,8 +208,3 @@ def _reusable(context: Any) -> Any:
     if hasattr(context, "_recreate_cm") and hasattr(context, "args"):
         return context._recreate_cm()
     return context
-
-
-def own_randomness() -> AbstractContextManager[Any]:
-    """Leave torch's default generators where they are, whatever the block draws."""
-    return torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else [])

@@ -1,9 +1,11 @@
 """Living beside `torch.compile`."""
 
+import itertools
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -87,3 +89,27 @@ def is_generated(code: CodeType) -> bool:
     """Whether dynamo wrote this code object in place of a user's function."""
     utils = sys.modules.get("torch._dynamo.utils")
     return utils is not None and code in utils.orig_code_map
+
+
+def is_compiler(code: CodeType) -> bool:
+    """Whether this code is part of dynamo's work on a frame, which is too long to watch."""
+    return code.co_filename.endswith(os.path.join("_dynamo", "convert_frame.py"))
+
+
+def newer_graph_fits(frame: FrameType) -> bool:
+    """Whether `frame` runs a compiled graph although a later graph of its function accepts its inputs too.
+
+    Stock PyTorch tries the latest graph first, so it would have run that one.
+    """
+    if not CAN_PIN_GRAPHS or not is_generated(frame.f_code):
+        return False
+    entries = _frames._debug_get_cache_entry_list(
+        sys.modules["torch._dynamo.utils"].orig_code_map[frame.f_code]
+    )
+    later = list(itertools.dropwhile(lambda entry: entry.code is not frame.f_code, entries))[1:]
+    return any(entry.guard_manager.check(dict(frame.f_locals)) for entry in later)
+
+
+def graphs_made() -> int:
+    """A number that grows with each frame that dynamo compiles."""
+    return len(getattr(getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", None), "values", ()))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -150,11 +150,19 @@ class Unobserved:
         self.function.__exit__(None, None, None)
 
 
-@contextmanager
-def without_autocast() -> Iterator[None]:
-    with _C._DisableAutocast():
-        yield
+without_autocast: Callable[[], AbstractContextManager[Any]] = _C._DisableAutocast
 
 
 def autocast_cache_in_use() -> bool:
     return bool(_C._is_any_autocast_enabled() and torch.is_autocast_cache_enabled())
+
+
+@contextmanager
+def keeping_autocast_cache() -> Iterator[None]:
+    """Autocast empties its cache of casts when its outermost block ends. Let that be this one."""
+    torch.autocast_increment_nesting()
+    try:
+        yield
+    finally:
+        torch.autocast_decrement_nesting()
+        torch.clear_autocast_cache()

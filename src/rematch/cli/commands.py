@@ -49,7 +49,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         type=_rate,
         default=DEFAULT_CHECK_RATE,
         metavar="R",
-        help="share of calls whose values are compared, after each region's first "
+        help="share of calls that are compared in full, after each region's first "
         "(default: %(default)s; 1 for all)",
     )
     plan.add_arguments(add("plan", "choose the micro-batch and the checkpointing that fit"))

@@ -13,6 +13,7 @@ from pathlib import Path
 from rematch.cli import launch
 from rematch.cli.supervisor import Outcome, Supervisor
 from rematch.report import files, html, text
+from rematch.report.summary import render_report
 
 _NODE_VARIABLES = ("NODE_RANK", "GROUP_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "RANK")
 
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace, command: list[str]) -> int:
     outcome = Supervisor(launch.new_session("explain", steps=args.steps)).run(command)
     report, status, ending = outcome.report, outcome.status, _ending(outcome)
     colour = sys.stdout is not None and text.wants_colour(sys.stdout)
-    _say("\n".join(["", text.render_report(report, colour), *ending]))
+    _say("\n".join(["", render_report(report, colour), *ending]))
     pages = [  # JSON comes last, since it holds the exit status.
         (args.html, lambda: html.render(report, ending)),
         (args.json, lambda: _json(outcome, status)),

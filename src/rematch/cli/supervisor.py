@@ -15,7 +15,8 @@ from rematch._support import processes
 from rematch._support.session import TORCH_IMPORTED, Record, Session
 from rematch.cli import launch
 from rematch.report import text
-from rematch.report.finding import Report, load_report, merged
+from rematch.report.finding import merged
+from rematch.report.summary import Report, load_report
 
 _FORWARDED = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")  # by name, as Windows lacks some
 # How long to wait, in seconds, after each event before the remaining processes are killed.

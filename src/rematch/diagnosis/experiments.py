@@ -2,135 +2,274 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import time
+from collections.abc import Container, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from rematch._torch import compiler, engine
-from rematch.diagnosis.op_trace import Communicates, Trace
-from rematch.recompute import saved
-from rematch.recompute.region import Attempt, Recipe, Region
-from rematch.recompute.saved import Difference, Level, Recorder, Saved
-from rematch.state.capture import Handed, State
-from rematch.state.change import Change
+from rematch._torch import compiler, distributed
+from rematch.diagnosis.op_trace import Communicates, OpTrace
+from rematch.diagnosis.writers import Writers, without_labels
+from rematch.recompute.attempt import Around, Attempt, recompute
+from rematch.recompute.difference import Comparison, Difference, Level, all_differing
+from rematch.recompute.digest import digest
+from rematch.recompute.region import Region
+from rematch.recompute.remedy import STOCK, Conditions
+from rematch.recompute.saved import Recorder, Saves
+from rematch.recompute.site import Habit
+from rematch.recompute.writes import undo, undo_after_backward
+from rematch.state.change import Aspect, Change, Label, Path, Root, same
+from rematch.state.search.walk import Sighting
 
 
 class Lab:
-    def __init__(self, region: Region, args: Sequence[Any]) -> None:
-        self.region, self.args = region, args
-        self.expected: list[Saved] = region.expected or []
-        self.everything, self.present = region.state.survey()
+    """One region at one moment, the present, from which any number of passes can start.
+
+    `attempt` leaves the state as its pass left it, and must be followed by `accept` or `discard` before the next.
+    `run` and all that build on it return to the present by themselves.
+    """
+
+    def __init__(
+        self, region: Region, args: Sequence[Any], writers: Writers, wanted: Container[int] = ()
+    ) -> None:
+        """`wanted` has the ids of large tensors that are worth a copy, since a pass may write them."""
+        self.region, self.args, self.writers, self._wanted = region, args, writers, wanted
+        self.expected = region.expected or Saves()
+        self.everything, self.present = region.state.survey(wanted)
         self.changes = [change for change in self.everything if change.restore is not None]
         self.tolerated = Level.ROUNDING
-        self._communicated = False
-        self._refused: set[bool] = set()
-        self._scouted: set[bool] = set()
-        self._sees_present = not self.changes
+        self.seconds = 0.0  # that the latest pass took
+        self._unseen = self.everything
+        self._open: Attempt | None = None
+        self._communicates = Sighting.ZERO3 in region.state.sighted  # ZeRO-3 loses track of a repeated pass.
+        self._scouted: dict[tuple[bool, frozenset[int]], bool] = {}
 
-    def groups(self, changes: Sequence[Change] | None = None) -> dict[Hashable, list[Change]]:
-        found: dict[Hashable, list[Change]] = {}
+    def here(self) -> Lab:
+        """A lab whose present is the state as it is now."""
+        lab = Lab(self.region, self.args, self.writers, self._wanted)
+        lab._communicates, lab.seconds = self._communicates, self.seconds
+        return lab
+
+    # The suspects.
+
+    def groups(self, changes: Sequence[Change] | None = None) -> dict[Label, list[Change]]:
+        found: dict[Label, list[Change]] = {}
         for change in self.changes if changes is None else changes:
             found.setdefault(change.path.group, []).append(change)
         return found
 
-    def run(
-        self, recipe: Recipe, around: Callable[[Attempt], Any] | None = None, all_early: bool = False
+    def from_outside(self) -> list[Change]:
+        """The changes that the region's own forward did not make."""
+        return [change for change in self.changes if self.region.counterpart(change) is None]
+
+    def recurring(self) -> list[Change]:
+        """All changes but those that look like an initialisation, which it could do harm to run again."""
+        return [change for change in self.changes if not self._initialises(change)]
+
+    def _initialises(self, change: Change) -> bool:
+        first, path = self.region.counterpart(change), change.path
+        is_first_use = first is not None and (first.is_first_use or path.aspect is Aspect.SETTING)
+        return (is_first_use and path.root is not Root.ARGUMENT) or path.pattern in self.writers.foreign
+
+    def is_idle(self, path: Path) -> bool:
+        """Whether this place belongs to a module that the forward was seen not to run."""
+        ran = self.region.modules_run
+        return ran is not None and path.root is Root.MODULE and id(path.module) not in ran
+
+    # One pass.
+
+    def attempt(
+        self,
+        conditions: Conditions,
+        recorder: Recorder | None,
+        around: Around | None = None,
+        is_real: bool = False,
+        wait: bool = True,
     ) -> Attempt:
-        """One recomputation, with its saved tensors still held, compared with the forward."""
-        is_whole = len(recipe.restore) == len(self.changes)
-        if not (is_whole or self._sees_present):
-            # A pass that is not fully restored reaches objects that the forward never saw.
-            now = State(Handed(self.region.call, list(self.args)), True, self.region.site.streams)
-            self.present += [part for part in now.survey()[1] if part is not now.streams]
-            self._sees_present = True
-        recorder = Recorder(self.region.located or not is_whole, all_early=all_early)
-        attempt = self.region.attempt(self.args, self.present, recipe, recorder, around)
-        self._communicated |= attempt.communicated
-        if isinstance(attempt.error, Communicates):
-            self._refused.add(recipe.to_end)
+        """Recompute and compare. Unless `wait`, values on an accelerator are left unread."""
+        region, restore = self.region, conditions.restore
+        if self._unseen:
+            self.present += region.state.present_behind([one for one in self._unseen if one not in restore])
+            self._unseen = [one for one in self._unseen if one in restore]
+        attempt = self._open = Attempt(conditions)
+        isolate = not is_real or any(change.path.root is Root.AMBIENT for change in self.everything)
+        start = time.perf_counter()
+        recompute(region, self.args, attempt, recorder, around, region.expected, isolate)
+        self.seconds = time.perf_counter() - start
+        if attempt.communicated:
+            self._communicates = True
+            region.site.habits.add(Habit.RECOMPUTATION_COMMUNICATES)
+        if restore or region.writes or region.checked or Habit.STOPS_HALF_DONE in region.site.habits:
+            attempt.writes = region.state.since(self.present)
         if attempt.error is not None:
-            attempt.difference = Difference(Level.ERROR, [len(attempt.saved)])
-        elif self.expected:
-            attempt.difference = self.compare(self.expected, attempt, recipe)
+            attempt.difference = Difference(Level.ERROR, [len(attempt.saves)])
+        elif recorder is not None and region.expected is not None:
+            self.compare(attempt, wait)
+            if (
+                region.kept
+                and attempt.difference.level <= Level.ROUNDING
+                and (stale := self._stale_on_ctx(attempt))
+            ):
+                attempt.difference = Difference(Level.VALUES, on_ctx=stale)
         return attempt
 
-    def compare(self, expected: list[Saved], attempt: Attempt, recipe: Recipe) -> Difference:
-        ignored = self.region.site.uninitialised.get(len(expected), ())
-        cut_short = not recipe.to_end and self.region.call.stops_after is not None
-        return saved.compare(expected, attempt.saved, ignored, cut_short)
+    def compare(self, attempt: Attempt, wait: bool = True) -> None:
+        cut_short = not attempt.conditions.to_end and self.region.call.stops_after is not None
+        ignored = self.region.site.witnesses.scratch(len(self.expected))
+        comparison = Comparison(self.expected, attempt.saves, ignored, cut_short)
+        if wait or all(one.values.is_cpu for one in self.expected.prints.values()):
+            attempt.difference = comparison.now()
+        elif unlike := comparison.of_forms():
+            attempt.difference = unlike
+        else:
+            attempt.unread = comparison
 
-    def may_experiment(self, to_end: bool = False, scout: bool = True) -> bool:
-        """False if another recomputation could issue a collective that the other ranks do not.
+    def _stale_on_ctx(self, attempt: Attempt) -> Path | None:
+        """A tensor on `ctx` must hold the forward's values, if the pass wrote it or put those values elsewhere."""
+        written = [one.now for one in attempt.writes if one.in_tensor]
+        for tensor, path, values in self.region.kept:
+            if not digest(tensor).matches(values) and any(
+                one is tensor or digest(one).matches(values) for one in written
+            ):
+                return path
+        return None
 
-        A scout runs the restored pass once and is stopped short of any collective. Without one, the
-        answer holds for repeating the passes that have been run.
+    def accept(self, attempt: Attempt) -> None:
+        """Put back what was restored. `attempt.writes` is left with the pass's other writes, which stand."""
+        self._open = None
+        if not attempt.conditions.restore:
+            return
+        ours, attempt.writes = self._restored(attempt)
+        kept = {id(one.tensor) for one in self.region.kept}
+        undo([one for one in ours if not one.in_tensor])
+        if on_ctx := [one for one in ours if one.in_tensor and id(one.now) in kept]:
+            undo_after_backward(on_ctx)
+        if tensors := [one for one in ours if one.in_tensor and id(one.now) not in kept]:
+            boxes = attempt.boxes
+            self.region.call.when_done(lambda: undo(tensors, boxes))
+
+    def discard(self, attempt: Attempt, leave: Container[Label] = ()) -> Attempt:
+        """Free the pass's activations and take back what it wrote, except at places with a key in `leave`."""
+        self._open, region = None, self.region
+        attempt.release()
+        attempt.writes = region.state.since(self.present)
+        everything = attempt.writes
+        ours, others = self._restored(attempt)
+        self.writers.watch(region, others, self.seconds)
+        allowed = without_labels(region, everything)
+        undo(
+            ours
+            + [
+                one
+                for one in self.writers.own(region, others)
+                if one in allowed and one.path.key not in leave
+            ]
+        )
+        return attempt
+
+    def abandon(self) -> None:
+        """Return to the present, if an exception has left a pass open."""
+        if self._open is not None:
+            self.discard(self._open)
+
+    def _restored(self, attempt: Attempt) -> tuple[list[Change], list[Change]]:
+        """The pass's writes that follow from restoring, and the rest."""
+        restore, region = attempt.conditions.restore, self.region
+        earlier = {one.place or one.path.key: one.then for one in restore}
+        groups = {one.path.group for one in restore}
+        allowed = without_labels(region, attempt.writes)
+        ours: list[Change] = []
+        others: list[Change] = []
+        for one in attempt.writes:
+            place = one.place or one.path.key
+            follows = place in earlier or (one.path.group in groups and region.counterpart(one) is not None)
+            is_untouched = place in earlier and _is_alike(one, earlier[place])
+            (ours if follows and (one in allowed or is_untouched) else others).append(one)
+        return ours, others
+
+    # Experiments.
+
+    def run(self, conditions: Conditions, around: Around | None = None) -> Attempt:
+        """One pass for its own sake, described in full and compared with the forward."""
+        return self.discard(self.attempt(conditions, Recorder(located=True), around))
+
+    def matches(self, conditions: Conditions) -> bool:
+        return self.scout(conditions) and self.run(conditions).difference.level <= self.tolerated
+
+    @property
+    def has_communicated(self) -> bool:
+        return self._communicates
+
+    def scout(self, conditions: Conditions = STOCK) -> bool:
+        """Whether this rank may run such a pass alone. With other ranks about, it finds out by running one.
+
+        That pass is stopped short of any collective.
         """
-        if self._communicated:
-            return False
-        if not scout:
-            return True
-        if engine.is_distributed() and to_end not in self._scouted:
-            self._scouted.add(to_end)
+        if self._communicates or not distributed.is_distributed():
+            return not self._communicates
+        is_risky = Habit.FORWARD_COMMUNICATES in self.region.site.habits
+        key = (conditions.to_end, frozenset(map(id, conditions.restore if is_risky else ())))
+        if key not in self._scouted:
             if self.can_trace:
-                self.run(self.plain(Recipe(self.changes, to_end)), Trace(detailed=False).watching).release()
-            elif self.region.site.communicates:
-                self._refused.add(to_end)
-        return to_end not in self._refused
+                scouted = self.attempt(self._unselective(conditions), None, OpTrace(detailed=False).watching)
+                self._scouted[key] = not isinstance(self.discard(scouted).error, Communicates)
+            else:
+                self._scouted[key] = not is_risky
+        return self._scouted[key]
 
     @property
     def can_trace(self) -> bool:
-        return compiler.CAN_RUN_EAGERLY or not self.region.state.compiled
+        return compiler.CAN_RUN_EAGERLY or Sighting.COMPILED not in self.region.state.sighted
 
-    def plain(self, recipe: Recipe) -> Recipe:
-        """`recipe` without selective checkpointing, whose kept results would hide ops."""
-        return replace(recipe, context=nullcontext) if self.region.call.selective else recipe
+    def _unselective(self, conditions: Conditions) -> Conditions:
+        """Without selective checkpointing, whose kept results would hide ops."""
+        is_hiding = self.region.call.keeps_results and conditions.context is None
+        return replace(conditions, context=nullcontext) if is_hiding else conditions
 
-    def matches(self, recipe: Recipe) -> bool:
-        return self.run(recipe).release().difference.level <= self.tolerated
-
-    def trace(self, recipe: Recipe, trace: Trace | None = None) -> Trace:
-        trace = trace or Trace()
-        if self.can_trace and self.may_experiment(recipe.to_end):
-            self.run(recipe if recipe.context else self.plain(recipe), trace.watching).release()
+    def trace(self, conditions: Conditions, trace: OpTrace | None = None) -> OpTrace:
+        trace = trace or OpTrace()
+        if self.can_trace and self.scout(conditions):
+            self.discard(self.attempt(self._unselective(conditions), None, trace.watching))
         return trace
 
-    def smallest(self, recipe: Recipe) -> Recipe:
-        """Leave out one suspect at a time from a recipe that works, and keep those that it needs."""
-        for group in self.groups(recipe.restore):
-            without = replace(recipe, restore=[c for c in recipe.restore if c.path.group != group])
+    def smallest(self, conditions: Conditions) -> Conditions:
+        """Leave out one suspect at a time from conditions that work, and keep those that they need."""
+        for group in self.groups(conditions.restore):
+            without = replace(conditions, restore=[c for c in conditions.restore if c.path.group != group])
             if self.matches(without):
-                recipe = without
-        return recipe
+                conditions = without
+        return conditions
 
-    def needed(self, recipe: Recipe, suspects: list[Change]) -> Change:
+    def needed(self, conditions: Conditions, suspects: list[Change]) -> Change:
         """One of a group's many places that the match really depends on, found by bisection."""
-        others = [change for change in recipe.restore if change not in suspects]
+        others = [change for change in conditions.restore if change not in suspects]
         low, high = 0, len(suspects)
         while high - low > 1:
             middle = (low + high) // 2
-            low, high = (
-                (low, middle)
-                if self.matches(replace(recipe, restore=others + suspects[:middle]))
-                else (middle, high)
-            )
+            is_enough = self.matches(replace(conditions, restore=others + suspects[:middle]))
+            low, high = (low, middle) if is_enough else (middle, high)
         return suspects[high - 1]
 
-    def learn_uninitialised(self) -> bool:
+    def learn_uninitialised(self, conditions: Conditions) -> bool:
         """Find the saved tensors that hold memory which the region never wrote. Return whether any is new."""
-        if not (self.can_trace and self.may_experiment(to_end=True)):
+        conditions = self._unselective(replace(conditions, to_end=True))
+        if not (self.can_trace and self.scout(conditions)):
             return False
-        recipe, first = self.plain(Recipe(self.changes, to_end=True)), Trace(detailed=False)
-        zeros = self.run(recipe, first.watching).release().saved
+        first = OpTrace(detailed=False)
+        zeros = self.run(conditions, first.watching).saves
         if not first.allocates or len(zeros) != len(self.expected):
             return False
 
         def differing(fill: int) -> set[int]:
-            other = self.run(recipe, Trace(detailed=False, fill=fill).watching).release()
-            return saved.all_differing(zeros, other.saved)
+            return all_differing(
+                zeros, self.run(conditions, OpTrace(detailed=False, fill=fill).watching).saves
+            )
 
-        found = differing(1) - differing(0)
-        known = self.region.site.uninitialised.setdefault(len(self.expected), set())
-        is_new = not found <= known
-        known |= found
-        return is_new
+        return self.region.site.witnesses.learn_scratch(len(self.expected), differing(1) - differing(0))
+
+
+def _is_alike(write: Change, restored: Any) -> bool:
+    if write.is_container:
+        return len(write.now) == len(restored) and all(map(same, write.now, restored))
+    return same(write.now, restored)

@@ -46,9 +46,7 @@ class LineWatch(threading.local):
     def resume(self, region: Region | None = None) -> None:
         self.depth -= 1
         if region is not None:
-            self.waiting.append(
-                (weakref.ref(region), {one.path.group for one in region.forward_effects.values()})
-            )
+            self.waiting.append((weakref.ref(region), {one.path.group for one in region.writes.values()}))
         # A debugger or a coverage tool may own the tracer.
         if self.depth or not self.waiting or sys.gettrace() is not None or not self._can_afford():
             return

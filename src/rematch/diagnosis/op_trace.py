@@ -13,11 +13,13 @@ from typing import Any
 from torch import Tensor
 
 from rematch._support.origin import Origin, of_file
-from rematch._torch import compiler, engine
+from rematch._torch import compiler
+from rematch._torch.ops import is_collective, written_arguments
 from rematch._torch.tensors import is_dense, storage_id
 from rematch._torch.threadstate import DispatchMode, Unobserved
 from rematch.recompute import fingerprint, frames
-from rematch.recompute.fingerprint import Numbers
+from rematch.recompute.fingerprint import Fingerprint
+from rematch.recompute.saved import form_text
 from rematch.state.change import ATOMS
 
 MOST_OPS = 20_000
@@ -35,8 +37,8 @@ class Op:
     stack: frames.Stack
     constants: str
     shapes: str
-    inputs: list[Numbers | None]
-    outputs: list[Numbers | None]
+    inputs: list[Fingerprint | None]
+    outputs: list[Fingerprint | None]
     reads: set[int]  # storages
     writes: set[int]
     is_view: bool
@@ -46,7 +48,7 @@ class Op:
 
 
 @dataclass
-class Trace:
+class OpTrace:
     """With `detailed` off, this only refuses collectives and fills new memory with `fill`."""
 
     detailed: bool = True
@@ -59,7 +61,7 @@ class Trace:
     @contextmanager
     def watching(self, _: object = None) -> Iterator[None]:
         previous = sys.gettrace()
-        with compiler.eager(), _Mode(self):
+        with compiler.eager(), _TracingMode(self):
             if self.detailed:
                 sys.settrace(self._on_line)
             try:
@@ -75,13 +77,13 @@ class Trace:
         return self._on_line
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if engine.is_collective(op):
+        if is_collective(op):
             raise Communicates
         name = getattr(op, "__name__", str(op)).partition(".")[0]
         told = self.detailed and name not in _UNTOLD and len(self.ops) < MOST_OPS
         given = _flat([args, list(kwargs.values())]) if told else []
         tensors = [value for value in given if isinstance(value, Tensor)]
-        inputs = _numbers(tensors)
+        inputs = _prints(tensors)
         result = op(*args, **kwargs)
         if name in _UNINITIALISED and isinstance(result, Tensor) and is_dense(result):
             self.allocates = True
@@ -90,7 +92,7 @@ class Trace:
             made = [value for value in _flat([result]) if isinstance(value, Tensor)]
             with Unobserved():
                 reads = set(map(storage_id, tensors))
-                writes = set(map(storage_id, engine.written_arguments(op, args, kwargs)))
+                writes = set(map(storage_id, written_arguments(op, args, kwargs)))
                 shapes = ", ".join(_form(tensor) for tensor in made)
             constants = ", ".join(
                 repr(value) for value in given if type(value) in ATOMS and value is not None
@@ -102,7 +104,7 @@ class Trace:
                     constants,
                     shapes,
                     inputs,
-                    _numbers(made),
+                    _prints(made),
                     reads,
                     writes,
                     getattr(op, "is_view", False),
@@ -113,10 +115,10 @@ class Trace:
         return result
 
 
-class _Mode(DispatchMode):
+class _TracingMode(DispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: OpTrace) -> None:
         super().__init__()
         self.trace = trace
 
@@ -133,14 +135,14 @@ def _flat(values: Any) -> list[Any]:
 
 
 def _form(tensor: Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{'' if tensor.is_nested else list(tensor.shape)}"
+    return form_text(() if tensor.is_nested else tensor.shape, tensor.dtype)
 
 
-def _numbers(tensors: list[Tensor]) -> list[Numbers | None]:
+def _prints(tensors: list[Tensor]) -> list[Fingerprint | None]:
     return fingerprint.fetch(fingerprint.fingerprints(tensors)) if tensors else []
 
 
-def apart(a: list[Numbers | None], b: list[Numbers | None], limit: float) -> bool:
+def apart(a: list[Fingerprint | None], b: list[Fingerprint | None], limit: float) -> bool:
     return any(fingerprint.distance(x, y) > limit for x, y in zip(a, b, strict=False))
 
 

@@ -54,29 +54,29 @@ def _cover(install: Callable[[Session], None], session: Session) -> None:
 def _run(session: Session) -> None:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-    from rematch import api
-    from rematch._torch import compiler, engine
+    from rematch._torch import compiler, distributed
+    from rematch.policies import call_site
     from rematch.policies.notices import Notices
-    from rematch.policies.repair import Repairer
+    from rematch.policies.repair import Repair
 
     def before_step(*_: object) -> None:
         """A rank that swallowed its stop may have shared half a backward pass with this one."""
-        if compiler.is_dynamo_tracing() or not engine.is_distributed():
+        if compiler.is_dynamo_tracing() or not distributed.is_distributed():
             return
         if session.is_stopped_by_another_rank():
             raise RuntimeError("rematch stopped this run on another rank, so this one must not step either")
 
-    repairer = Repairer(session.check_rate, Notices(session))
-    repairer.install(_forever)
-    api.adopt(repairer)
+    repair = Repair(session.check_rate, Notices(session))
+    repair.install(_forever)
+    call_site.adopt(repair)
     register_optimizer_step_pre_hook(before_step)
 
 
 def _explain(session: Session) -> None:
-    from rematch.inject.step_limit import Rank
+    from rematch.inject.step_limit import StepLimit
 
     session.claim(TORCH_IMPORTED)
-    Rank(session).install(_forever)
+    StepLimit(session).install(_forever)
 
 
 def _finish_run(session: Session) -> None:

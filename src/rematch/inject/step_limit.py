@@ -23,9 +23,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from rematch._support import processes
 from rematch._support.patching import replace
 from rematch._support.session import Record, Session, launched_as
-from rematch._torch import compiler, engine
-from rematch.policies.diagnose import Explainer
-from rematch.report.finding import Report
+from rematch._torch import autograd, compiler, distributed
+from rematch.policies.diagnose import Diagnose
+from rematch.report.summary import Report
 
 # With `--steps N`, an optimizer that lags or never steps is awaited for this many times N steps,
 STEP_CAP = 10
@@ -33,26 +33,26 @@ STEP_CAP = 10
 BACKWARD_CAP = 512
 
 
-class Rank:
+class StepLimit:
     def __init__(self, session: Session) -> None:
         self.session, self.report = session, Report()
-        self.explainer = Explainer(self.report, self._on_change)
+        self.policy = Diagnose(self.report, self._on_change)
         # For each optimizer, its steps and the backward pass that the last one followed.
         self.optimizers: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
         self.stepped_after = 0
-        self.rank, self.world = launched_as() or (engine.rank(), 1)
+        self.rank, self.world = launched_as() or (distributed.rank(), 1)
         self.state, self.limit = "running", ""
         self.has_published = self.has_collected = False
 
     def install(self, undo: ExitStack) -> None:
-        self.explainer.install(undo)
+        self.policy.install(undo)
         stock = torch.optim.Optimizer.__init__
 
         @functools.wraps(stock)
         def __init__(optimizer: Any, *args: Any, **kwargs: Any) -> None:
             self._publish()
             stock(optimizer, *args, **kwargs)
-            self.optimizers[optimizer] = (0, self.explainer.backward_passes)
+            self.optimizers[optimizer] = (0, self.policy.backward_passes)
 
         replace(undo, torch.optim.Optimizer, "__init__", __init__)
         undo.callback(register_optimizer_step_post_hook(self._after_step).remove)
@@ -63,15 +63,15 @@ class Rank:
         """A forked child reports only its own work."""
         vars(self.report).update(vars(Report()))
         self.optimizers.update(dict.fromkeys(self.optimizers, (0, 0)))
-        self.explainer.backward_passes = self.stepped_after = 0
+        self.policy.backward_passes = self.stepped_after = 0
         self.has_published = self.has_collected = False
 
     def _after_step(self, optimizer: Any, *_: object) -> None:
         if compiler.is_dynamo_tracing():
             return
         # An optimizer that steps inside backward follows the pass that is still running.
-        in_backward = engine.backward_id() >= 0
-        backward = self.explainer.backward_passes + in_backward
+        in_backward = autograd.backward_id() >= 0
+        backward = self.policy.backward_passes + in_backward
         steps, last = self.optimizers.get(optimizer, (0, 0))
         self.optimizers[optimizer] = (steps + (backward > last), backward)
         self.report.steps += backward > self.stepped_after
@@ -80,7 +80,7 @@ class Rank:
             self._on_change()
 
     def _on_change(self) -> None:
-        if self.state == "running" and engine.backward_id() < 0 and self._has_seen_enough():
+        if self.state == "running" and autograd.backward_id() < 0 and self._has_seen_enough():
             self._wait_for_the_end()
         self._publish()
 
@@ -92,7 +92,7 @@ class Rank:
             self.has_collected = True
             gc.collect()  # The optimizer that lags may be one that the script has dropped.
         fewest = self._fewest_steps()
-        idle = self.explainer.backward_passes - self.stepped_after
+        idle = self.policy.backward_passes - self.stepped_after
         if fewest >= wanted:
             return True
         if self.report.steps >= STEP_CAP * wanted:
@@ -131,7 +131,7 @@ class Rank:
         if not self.has_published and multiprocessing.parent_process() is not None:
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)  # A forked one skips `atexit`.
         self.has_published = True
-        if engine.is_distributed():
-            self.rank, self.world = engine.rank(), torch.distributed.get_world_size()
+        if distributed.is_distributed():
+            self.rank, self.world = distributed.rank(), torch.distributed.get_world_size()
         report = dataclasses.asdict(self.report)
         self.session.publish(Record(os.getpid(), self.rank, self.world, self.state, report, self.limit))

@@ -15,12 +15,12 @@ import torch
 import torch.utils.checkpoint as stock
 from torch import nn
 
-import rematch
 from rematch._torch.compiler import is_compiling
 from rematch._torch.planning_ops import Operator
 from rematch.planner.model.wrappers import plain_modules
 from rematch.planner.ops import draws_random_numbers, family_of
 from rematch.planner.records import Block, RecomputedModule
+from rematch.policies import call_site
 
 
 def install(model: nn.Module, blocks: Sequence[Block]) -> None:
@@ -93,7 +93,7 @@ class _Checkpointed:
             options["context_fn"] = functools.partial(_selective_contexts, self.keep)
         # A key-value cache that the caller filled must stay, and the recomputation must not extend it again.
         has_cache = any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values()))
-        checkpoint: Any = rematch.checkpoint if has_cache else stock.checkpoint
+        checkpoint: Any = call_site.checkpoint if has_cache else stock.checkpoint
         return checkpoint(region, *args, *tensors, use_reentrant=False, **options)
 
     def _contexts(self) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:

@@ -1,4 +1,4 @@
-"""`explain`: recompute each region as stock PyTorch does, and investigate whatever differs.
+"""`explain`: recompute each region as stock PyTorch does, and report whatever differs.
 
 Once a fault is understood, the region is recomputed with its remedy. The program therefore goes on, and
 a second fault is neither hidden by the first nor mistaken for one of its effects.
@@ -11,187 +11,203 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, final
 
-import torch
-from torch import Tensor
-
-from rematch._torch import checkpointing, compiler, engine
-from rematch._torch.checkpointing import Call
-from rematch.diagnosis import effects, observed, reentrant
-from rematch.diagnosis.blame import key_of
-from rematch.diagnosis.describe.evidence import whereabouts
-from rematch.diagnosis.describe.locate import Whereabouts
-from rematch.diagnosis.experiments import Lab
+from rematch._torch import autograd, checkpointing, compiler, distributed
+from rematch.diagnosis.causes import mutated_argument, reentrant, uncovered
+from rematch.diagnosis.examiner import Examiner
+from rematch.diagnosis.lead import Lead, follow
 from rematch.diagnosis.line_watch import LineWatch, watch_switches
-from rematch.diagnosis.search import Investigator, Verdict
-from rematch.policies import guardian
-from rematch.policies.notices import Notices
-from rematch.policies.repair import Repairer
-from rematch.recompute.region import Attempt, Recipe, Region
-from rematch.recompute.site import Site
-from rematch.report.finding import Finding, RecomputationError, Report, merged
-from rematch.state.capture import Handed
+from rematch.engines.base import Event, Recomputed, Returned, Stop
+from rematch.policies import active
+from rematch.policies.notices import remember
+from rematch.policies.regions import Regions
+from rematch.policies.repair import Repair
+from rematch.policies.sampling import Sampler
+from rematch.recompute.attempt import Attempt
+from rematch.recompute.call import Call, top_level
+from rematch.recompute.region import Region, running
+from rematch.recompute.site import Habit
+from rematch.report.finding import Finding, RecomputationError, merged
+from rematch.report.summary import Report
 
 
-class _Repairs(Repairer):
-    """Serves `rematch.checkpoint` during a diagnosis: what that call repairs is no fault of the script."""
+@final
+class _Findings:
+    """Fills a report."""
 
-    def __init__(self, explainer: Explainer) -> None:
-        super().__init__(1.0, Notices())
-        self.explainer = explainer
+    def __init__(self, report: Report, on_change: Callable[[], None]) -> None:
+        self.report, self.on_change, self._lock = report, on_change, threading.RLock()
 
-    def recompute(self, region: Region, args: Sequence[Any]) -> Attempt:
-        self.explainer.report.regions_checked += 1
-        return super().recompute(region, args)
+    def wants(self, lead: Lead) -> bool:
+        known = next((found for found in self.report.findings if found._key == lead.key), None)
+        # A side effect that was harmless so far is worth another look once it changes a result.
+        if known is None or (known._is_side_effect and not lead.is_side_effect):
+            return True
+        known.occurrences += 1
+        return False
 
-    def survived(self, finding: Callable[[], Finding]) -> None:
-        pass
-
-    def failed(self, finding: Finding, error: Exception | None = None) -> NoReturn:
-        self.explainer.failed(finding)
-        raise RecomputationError(finding) from error
-
-
-class Explainer(guardian.Guardian):
-    outranks = True
-
-    def __init__(self, report: Report, on_change: Callable[[], None] = lambda: None) -> None:
-        super().__init__()
-        self.report, self.on_change = report, on_change
-        self.backward_passes = 0
-        self._investigator, self._watch = Investigator(), LineWatch()
-        self._lock = threading.RLock()
-        self._last_reentrant: Whereabouts | None = None
-        self._entered: weakref.ref[Region] | None = None  # a reentrant region that is about to be recomputed
-        self._shares_graph = False
-        self._repairs = _Repairs(self)
-
-    def install(self, undo: ExitStack) -> None:
-        guardian.install(undo, self)
-        engine.observe_backward(undo, self._around_backward)
-        compiler.count_traced_regions(undo, self.skipped)
-        watch_switches(undo)
-        undo.callback(self._watch.forget, everything=True)
-
-    def wants_check(self, site: Site) -> bool:
-        return True
-
-    def for_call_site(self) -> guardian.Guardian:
-        return self._repairs
-
-    def skipped(self) -> None:
-        self.report.regions_skipped += 1
-
-    def begin(self, handed: Handed) -> Region:
-        self._watch.pause()
-        try:
-            return super().begin(handed)
-        except BaseException:
-            self._watch.resume()
-            raise
-
-    def forward_ended(self, region: Region) -> None:
-        self._watch.resume(region if region.expected is not None else None)
-
-    def on_reentrant(self, apply: Callable[..., Any], fn: Any, preserve_rng: bool, *args: Any) -> Any:
-        region = self.begin(Handed(Call(fn, args, {}, preserve_rng)))
-        output = self.run_reentrant(apply, region, args)
-        if region.checked:
-            self._watch.pause()
-            try:
-                self._last_reentrant = where = whereabouts(region)
-                self._shares_graph |= region.state.reaches_graph()
-                tensors = [
-                    one
-                    for one in (output if isinstance(output, tuple) else [output])
-                    if isinstance(one, Tensor)
-                ]
-                if node := next((tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None), None):
-                    node.register_prehook(partial(self._entering, where, weakref.ref(region)))
-                reentrant.watch_reentrant(region, args, output, self.survived)
-                self.report.regions_checked += 1
-            finally:
-                self._watch.resume()
-        return output
-
-    def _entering(self, where: Whereabouts, region: weakref.ref[Region], _: object) -> None:
-        self._last_reentrant, self._entered = where, region
-
-    def recompute(self, region: Region, args: Sequence[Any]) -> Attempt:
-        self._entered = None
-        if region.expected is None:  # Backward was called from inside the forward, which is still running.
-            self.skipped()
-            changes, present = region.state.survey()
-            return region.attempt(args, present, Recipe(changes))
-        self.report.regions_checked += not region.call.reentrant
-        lab = Lab(region, args)
-        for change in region.overwritten_inputs:
-            self._follow([(key_of(change.path), partial(observed.overwritten_input, lab, change))])
-        stock = attempt = lab.run(Recipe())
-        if isinstance(stock.error, torch.cuda.OutOfMemoryError | MemoryError | RecomputationError):
-            return stock
-        verdict = Verdict()
-        if stock.difference.level:
-            # Without a remedy, or the freedom to run it, backward gets what stock PyTorch gave.
-            if lab.may_experiment(scout=False):
-                stock.release()
-            verdict = self._investigator.investigate(lab, stock)
-            self._follow(verdict.leads)
-            if stock.released and (verdict.remedy is not None or stock.error is None):
-                attempt = lab.run(verdict.remedy or Recipe())
-        if verdict.remedy is not None and attempt.error is None:
-            self._follow(list(effects.leads(lab, attempt, verdict.remedy)))
-            attempt.overwritten = observed.overwritten_saves(lab, verdict.remedy, attempt)
-            if not verdict.remedy.restore:
-                attempt.keep_effects()
-        return attempt
-
-    def survived(self, finding: Callable[[], Finding]) -> None:
-        self.failed(finding())
-
-    def failed(self, finding: Finding, error: Exception | None = None) -> None:
-        finding.ranks = [engine.rank()]
+    def hear(self, finding: Finding) -> None:
+        finding.ranks = [distributed.rank()]
         with self._lock:
             self.report.findings[:] = merged([*self.report.findings, finding])
         self.on_change()
 
-    def _follow(self, leads: list[effects.Lead]) -> None:
-        for key, make in leads:
-            known = next((found for found in self.report.findings if found._key == key), None)
-            # A side effect that was harmless so far is worth another look once it changes a result.
-            if known is None or (
-                known.gradients == "unaffected" and not effects.is_lead(make) and key != "rounding"
-            ):
-                self.failed(make())
-            else:
-                known.occurrences += 1
+    def remark(self, key: str, words: Callable[[], str]) -> None:
+        pass
 
-    def _reentrant_error(self, error: RuntimeError) -> None:
-        """These errors come from torch's own node, before or after the recomputation."""
-        where, region = self._last_reentrant, self._entered and self._entered()
-        if where and (finding := reentrant.refusal(where, error, self._shares_graph)):
-            self.failed(finding)
-        elif region and checkpointing.is_input_overwritten(error) and region.accept_overwritten_inputs(error):
-            self.failed(
-                observed.overwritten_input(Lab(region, region.call.args), region.overwritten_inputs[0])
-            )
+    def fault(self, finding: Finding, error: Exception) -> None:
+        remember(error)
+        self.hear(finding)
+
+
+@final
+class _StopsOnly:
+    """Hears of `rematch.checkpoint` during a diagnosis: what that call repairs is no fault of the script."""
+
+    def __init__(self, findings: _Findings) -> None:
+        self.findings, self.fault, self.remark = findings, findings.fault, findings.remark
+
+    def wants(self, lead: Lead) -> bool:
+        return False
+
+    def hear(self, finding: Finding) -> None:
+        pass
+
+    def new_forward(self) -> None:
+        pass
+
+    def allow_steps(self) -> None:
+        pass
+
+    def compared(self) -> None:
+        self.findings.report.regions_checked += 1
+
+    def stopped(self, finding: Finding, is_raised: bool) -> None:
+        self.findings.hear(finding)
+
+
+@final
+class Diagnose:
+    """Checks every call in full, converts none, and stops nothing that stock PyTorch would not."""
+
+    def __init__(self, report: Report, on_change: Callable[[], None] = lambda: None) -> None:
+        self.report, self.backward_passes = report, 0
+        self._findings, self._watch = _Findings(report, on_change), LineWatch()
+        self._examiner = Examiner(self._findings, stock_first=True)
+        self._regions = Regions(Sampler(1.0), self._examiner)
+        self._guarded = active.Guarded(self, True, Repair(1.0, _StopsOnly(self._findings)).guarded)
+        # Of calls whose forward has no grad, for the errors that their engine raises by itself:
+        self._latest: reentrant.Scene | None = None
+        self._entered: weakref.ref[Region] | None = None  # one that is about to be recomputed
+        self._shares_graph = False
+
+    def install(self, undo: ExitStack) -> None:
+        active.install(undo, self._guarded)
+        autograd.observe_backward(undo, self._around_backward)
+        compiler.count_traced_regions(undo, self.skipped)
+        watch_switches(undo)
+        undo.callback(self._watch.forget, everything=True)
+
+    def begin(self, call: Call) -> Region | None:
+        self._watch.pause()
+        region = site = None
+        try:
+            site, handed = self._regions.find(call)
+            self.report.regions_skipped += Habit.UNCOVERED in site.habits
+            region = self._regions.begin(call, site, handed)
+            return region
+        except Exception:
+            if site is not None:
+                site.habits.add(Habit.UNCOVERED)
+            raise
+        finally:
+            if region is None:
+                self._watch.resume()
+
+    def end_forward(self, region: Region, completed: bool, output: Any) -> None:
+        try:
+            self._regions.end_forward(region, completed, output)
+        finally:
+            self._watch.resume(region if region.expected is not None and region.checked else None)
+
+    def converts(self, call: Call) -> bool:
+        return False
+
+    def revokes(self, region: Region, output: Any, error: Exception | None) -> bool:
+        return False
+
+    def recompute(self, region: Region, args: Sequence[Any]) -> Attempt | Stop | None:
+        self._entered = None
+        self._regions.note_recomputation(region)
+        attempt, fault, error = self._examiner.examine(region, args)
+        self.report.regions_checked += region.call.traits.forward_has_grad
+        if fault is not None:
+            self._findings.hear(fault)
+        if attempt is None and error is None and fault is not None:
+            error = RecomputationError(fault)
+        return attempt or (Stop(error) if error is not None else None)
+
+    def note(self, region: Region, event: Event) -> Stop | None:
+        if isinstance(event, Returned):
+            self._watch.pause()
+            try:
+                self._returned(region, event)
+            finally:
+                self._watch.resume()
+        elif isinstance(event, Recomputed):
+            if finding := reentrant.endless(region, event.output):
+                self._findings.hear(finding)
+                return Stop(RecomputationError(finding))
+        elif lead := self._examiner.note(region, event):
+            follow(lead, self._findings)
+        return None
+
+    def skipped(self) -> None:
+        self.report.regions_skipped += 1
+
+    def failed(self, region: Region | None, error: Exception) -> None:
+        self.skipped()
+        self._findings.fault(uncovered.own_fault(region, error), error)
+
+    def _returned(self, region: Region, event: Returned) -> None:
+        if not region.checked or region.expected is None:
+            return
+        self._latest = scene = reentrant.Scene.of(region)
+        self._shares_graph |= region.state.reaches_graph()
+        if node := next((one.grad_fn for one in top_level(event.output) if one.grad_fn is not None), None):
+            node.register_prehook(partial(self._entering, scene, weakref.ref(region)))
+        alarm = partial(follow, audience=self._findings)
+        reentrant.watch_as_written(region, event.args, event.output, self._examiner.writers, alarm)
+        self.report.regions_checked += 1
+
+    def _entering(self, scene: reentrant.Scene, region: weakref.ref[Region], _: object) -> None:
+        self._latest, self._entered = scene, region
+
+    def _backward_raised(self, error: RuntimeError) -> None:
+        """These errors come from the engine's own node, before or after the recomputation."""
+        region = self._entered and self._entered()
+        if self._latest and (finding := reentrant.refusal(self._latest, error, self._shares_graph)):
+            self._findings.hear(finding)
+        elif region and checkpointing.is_input_overwritten(error) and region.note_refusal(error):
+            lab = self._examiner.lab(region, region.call.args)
+            self._findings.hear(mutated_argument.refused_input(lab, region.refused_inputs[0]))
 
     @contextmanager
     def _around_backward(self, outputs: Sequence[Any], inputs: Sequence[Any] | None) -> Iterator[None]:
         self._watch.pause()
         try:
-            if inputs and self._last_reentrant and (finding := reentrant.bypassed(outputs, inputs)):
-                self.failed(finding)
+            if inputs and self._latest and (finding := reentrant.bypassed(outputs, inputs)):
+                self._findings.hear(finding)
             yield
         except RuntimeError as error:
             if not hasattr(error, "rematch_seen"):
                 error.rematch_seen = True  # type: ignore[attr-defined]
-                self._reentrant_error(error)
+                self._backward_raised(error)
             raise
         finally:
-            if engine.backward_id() < 0:
-                self.backward_passes += 1
+            if autograd.backward_id() < 0:
+                self.backward_passes += running.forward is None  # One inside a region's forward is no step's.
                 self._watch.forget()
-                self.on_change()
+                self._findings.on_change()
             self._watch.resume()

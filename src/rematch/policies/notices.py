@@ -6,19 +6,25 @@ import atexit
 import multiprocessing.util
 import os
 import sys
-from collections.abc import Sequence
-from typing import Any
+import traceback
+from collections import deque
+from collections.abc import Callable
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from rematch._support.session import Session
-from rematch._torch import engine
-from rematch.diagnosis.describe.evidence import region_name
-from rematch.diagnosis.describe.naming import path_text
-from rematch.recompute.region import Region
+from rematch._torch import distributed
+from rematch.diagnosis.lead import Lead
 from rematch.report import text
-from rematch.report.finding import Finding, RecomputationError
-from rematch.state.change import Change, Root
+from rematch.report.finding import Finding, RecomputationError, render_finding, render_repair
+
+# The latest exceptions that rematch caught in its own code. The tests fail on any.
+own_faults: deque[str] = deque(maxlen=4)
+
+
+def remember(error: Exception) -> None:
+    own_faults.append("".join(traceback.format_exception(error)))
 
 
 class Notices:
@@ -26,24 +32,30 @@ class Notices:
         self.session = session
         self._lines: dict[str, str] = {}
         self._printer = 0  # the process that will print them
-        self._guard: Any = None
+        self._guard: RemovableHandle | None = None
 
-    def has(self, key: str) -> bool:
-        return key in self._lines
+    def wants(self, lead: Lead) -> bool:
+        return lead.key not in self._lines
 
-    def repaired(self, finding: Finding) -> None:
-        self._add(finding._key, text.render_repair(finding) if finding.severity == "error" else "")
+    def hear(self, finding: Finding) -> None:
+        self._add(finding._key, render_repair(finding) if finding.severity == "error" else "")
 
-    def untested(self, region: Region, changes: Sequence[Change]) -> None:
-        """State was restored in a region that cannot be rerun to see whether that mattered."""
-        for change in changes:
-            # Context variables differ in every GPU run, merely because backward has its own thread.
-            if change.path.root is not Root.AMBIENT or change.path.aspect.name != "VALUE":
-                self._add(
-                    f"untested {change.path.group}",
-                    f"rematch: restored [{change.path.cause}] `{path_text(change.path)}` for `{region_name(region)}`; "
-                    "whether earlier runs were affected is not known, as the region communicates with other ranks",
-                )
+    def remark(self, key: str, words: Callable[[], str]) -> None:
+        if f"remark {key}" not in self._lines:
+            self._add(f"remark {key}", text.plain(f"rematch: {words()}"))
+
+    def fault(self, finding: Finding, error: Exception) -> None:
+        remember(error)
+        if finding._key not in self._lines:
+            self._show(finding)
+            where = "".join(
+                f" at {text.file_name(place.file)}:{place.line}" for place in finding.locations[:1]
+            )
+            line = f"rematch: not covered: `{finding.subject}`{where}, after a fault inside rematch"
+            self._add(finding._key, text.plain(line))
+
+    def compared(self) -> None:
+        pass
 
     def _add(self, key: str, line: str) -> None:
         self._lines.setdefault(key, line)
@@ -61,20 +73,22 @@ class Notices:
     def _is_first_to_tell(self, key: str) -> bool:
         return self.session is None or self.session.claim(key)
 
-    def show(self, finding: Finding) -> None:
+    def _show(self, finding: Finding) -> None:
         if self._is_first_to_tell(f"stop {finding._key}"):
-            print(text.render_finding(finding, text.wants_colour(sys.stderr)), file=sys.stderr, flush=True)
+            print(render_finding(finding, text.wants_colour(sys.stderr)), file=sys.stderr, flush=True)
 
-    def stopped(self, finding: Finding) -> None:
+    def stopped(self, finding: Finding, is_raised: bool) -> None:
         """Keep the optimizer from stepping on half a backward pass, even if the script swallows the error."""
 
         def refuse(*_: object) -> None:
             raise RecomputationError(finding)
 
+        if not is_raised:
+            self._show(finding)
         self.allow_steps()
         self._guard = register_optimizer_step_pre_hook(refuse)
         if self.session is not None:
-            self.session.stop(str(finding), other_ranks=engine.is_distributed())
+            self.session.stop(str(finding), other_ranks=distributed.is_distributed())
 
     def new_forward(self) -> None:
         """In a notebook the user mends the fault and goes on. A script under `rematch run` stays stopped."""

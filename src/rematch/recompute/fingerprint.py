@@ -1,12 +1,16 @@
-"""Five numbers that stand for a tensor, from which the distance between two tensors can be estimated.
+"""A short vector that stands for a tensor, from which the distance between two tensors can be estimated.
 
-Four are random linear projections, so permutations and sign flips show, and a difference of rounding
-gives a difference of rounding. The fifth is the squared norm. They stay on the tensor's device until
-`fetch` reads them all at once.
+A float tensor is read as a matrix and multiplied by a fixed random vector. Permutations and sign flips then
+show, and a difference of rounding gives a difference of rounding. That is one kernel whatever the size, and
+at most the square root of the tensor's memory. Integers and masks are summed along both axes, exactly.
+Fingerprints stay on their device until `fetch` reads many at once.
 """
+
+from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,47 +18,97 @@ from torch import Tensor
 from rematch._torch.tensors import local
 from rematch._torch.threadstate import Unobserved, without_autocast
 
-Numbers = Sequence[float]
-
-_PROJECTIONS = 4
-_CHUNK = 1 << 19  # elements; bounds the temporary memory
+_WHOLE = 256  # elements; a float tensor up to this size is its own fingerprint,
+_WHOLE_EXACT = 1 << 14  # and any other up to this many bytes
+_LEAST_SIDE = 16
+_ROW = 1021  # a prime, so that rows of summed words line up with no dimension of the tensor
 _BLOCK = 1 << 12
-_HUGE = 1e12  # infinities and NaN become values that cannot overflow a sum of squares
-_weights: dict[torch.device, Tensor] = {}
+_HUGE = 1e4  # what infinities and NaN are read as
+_MULTIPLIED = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_weights: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
 # The relative distance that still counts as rounding, by the coarsest float in a region.
 _ROUNDING = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3}
 _COARSEST = 2e-2
 
 
-def fingerprints(tensors: Iterable[Tensor | None]) -> list[Tensor | None]:
-    """None stands for a tensor that cannot be read: one that is freed, empty, nested or fake."""
+class Reading(NamedTuple):
+    """The order in which a tensor's elements were read. Only fingerprints with one reading compare."""
+
+    order: tuple[int, ...] = ()  # its dimensions as they lie in memory; empty if that is their own order
+    repeated: tuple[int, ...] = ()  # dimensions that `expand` made, of which one index is read
+    is_sample: bool = False
+
+
+class Fingerprint(NamedTuple):
+    values: Tensor
+    reading: Reading
+
+
+_IN_ORDER, _SAMPLED = Reading(), Reading(is_sample=True)
+
+
+def take(tensor: Tensor, like: Fingerprint | None = None, sample: bool = False) -> Fingerprint | None:
+    """Call it inside `Unobserved` and `without_autocast`. None if the tensor is freed, empty, nested or fake.
+
+    With `sample` only a few elements are read, which is enough for a weight.
+    """
+    dense = local(tensor)
+    if dense is None or not (size := dense.numel()):
+        return None
+    reading = _reading(dense, sample) if like is None else like.reading
+    if reading.order:
+        if len(reading.order) != dense.dim():
+            return None
+        for dim in reading.repeated:
+            dense = dense.narrow(dim, 0, 1)
+        dense = dense.permute(reading.order)
+    if reading.is_sample:
+        dense = dense.reshape(-1)[:: size // _WHOLE + 1 | 1]
+    if dense.is_complex():
+        dense = torch.view_as_real(dense.resolve_conj())
+    return Fingerprint(_project(dense) if _is_castable(dense.dtype) else _sum_exactly(dense), reading)
+
+
+def fingerprints(tensors: Iterable[Tensor]) -> list[Fingerprint | None]:
     with Unobserved(), without_autocast():
-        dense = [None if tensor is None else local(tensor) for tensor in tensors]
-        return [None if tensor is None or not tensor.numel() else _fingerprint(tensor) for tensor in dense]
+        return list(map(take, tensors))
 
 
-def fetch(prints: Sequence[Tensor | None]) -> list[Numbers | None]:
-    """Read fingerprints with one synchronisation per device."""
-    numbers: list[Numbers | None] = [None] * len(prints)
-    places: dict[torch.device, list[int]] = {}
-    with Unobserved():
-        for at, one in enumerate(prints):
-            if one is not None:
-                places.setdefault(one.device, []).append(at)
-        for indices in places.values():
-            rows = torch.stack([prints[at] for at in indices]).tolist()  # type: ignore[misc]
-            for at, row in zip(indices, rows, strict=True):
-                numbers[at] = row
-    return numbers
+def fetch(prints: Sequence[Fingerprint | None]) -> list[Fingerprint | None]:
+    """The same fingerprints in main memory, for one wait on each device."""
+    fetched = list(prints)
+    places: dict[torch.device, list[tuple[int, Fingerprint]]] = {}
+    for at, one in enumerate(prints):
+        if one is not None and not one.values.is_cpu:
+            places.setdefault(one.values.device, []).append((at, one))
+    for found in places.values():
+        found.sort(key=lambda pair: -pair[1].values.element_size())  # Each piece then starts aligned.
+        with Unobserved():
+            pieces = [one.values.reshape(-1).view(torch.uint8) for _, one in found]
+            copied = torch.cat(pieces).cpu().split(list(map(len, pieces)))
+            for (at, one), piece in zip(found, copied, strict=True):
+                fetched[at] = Fingerprint(piece.view(one.values.dtype).view(one.values.shape), one.reading)
+    return fetched
 
 
-def distance(a: Numbers | None, b: Numbers | None) -> float:
-    """An estimate of |x - y| / |x|. It is zero where either could not be read."""
-    if a is None or b is None or a == b:
+def distance(a: Fingerprint | None, b: Fingerprint | None) -> float:
+    """For fetched floats an estimate of |x - y| / |x|. It is zero where the two cannot be compared."""
+    if a is None or b is None or a.reading != b.reading:
         return 0.0
-    gap = math.dist(a[:_PROJECTIONS], b[:_PROJECTIONS]) / math.sqrt(_PROJECTIONS)
-    return gap / (math.sqrt(max(a[-1], b[-1])) or 1e-30)
+    x, y = a.values, b.values
+    with Unobserved():
+        if x.shape != y.shape or x.is_floating_point() != y.is_floating_point():
+            return 1.0
+        if x.dtype is y.dtype and torch.equal(x, y):
+            return 0.0
+        if not x.is_floating_point():
+            return math.sqrt((x != y).sum().item() / x.numel())
+        x, y = x.double(), y.double()
+        is_alike = (x == y) | (x.isnan() & y.isnan())
+        gap = torch.where(is_alike, 0.0, x - y).nan_to_num(math.inf, math.inf, math.inf).norm().item()
+        scale = max(one.nan_to_num(0, 0, 0).norm().item() for one in (x, y))
+    return gap / scale if 0 < scale < math.inf and gap < math.inf else float(gap > 0)
 
 
 def rounding(dtypes: Iterable[torch.dtype]) -> float:
@@ -62,37 +116,73 @@ def rounding(dtypes: Iterable[torch.dtype]) -> float:
     return max((_ROUNDING.get(dtype, _COARSEST) for dtype in dtypes if dtype.is_floating_point), default=1e-4)
 
 
-def _fingerprint(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
-    if tensor.numel() > _CHUNK:
-        dim = next(dim for dim, size in enumerate(tensor.shape) if size > 1)
-        first, second = map(_fingerprint, tensor.tensor_split(2, dim))
-        # Turning the second half's projections keeps a swap of the halves visible.
-        return first + torch.cat([second[1:_PROJECTIONS], -second[:1], second[_PROJECTIONS:]])
-    matrix = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() and tensor.numel() > _BLOCK else 1).float()
-    if tensor.is_cpu:  # Checking the result costs nothing here, and saves a pass over the tensor.
-        result = _project(matrix)
-        if result[-1].item() < _HUGE**2:
-            return result
-    return _project(matrix.nan_to_num(_HUGE / 3, _HUGE, -_HUGE).clamp_(-_HUGE, _HUGE))
+def _reading(tensor: Tensor, sample: bool) -> Reading:
+    if tensor.is_contiguous():
+        return _SAMPLED if sample else _IN_ORDER
+    strides = tensor.stride()
+    order = tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim] or -math.inf))
+    repeated = tuple(dim for dim, stride in enumerate(strides) if not stride)
+    return Reading(order, repeated, sample and tensor.permute(order).is_contiguous())
 
 
-def _project(matrix: Tensor) -> Tensor:
-    # Matrix-vector products only: unlike a matrix product, they ignore the float32 precision settings.
-    rows, columns = matrix.shape
-    weights = _random(max(rows, columns) + _PROJECTIONS, matrix.device)
-    column = matrix.view(-1) if columns == 1 and matrix.is_contiguous() else matrix.mv(weights[:columns])
-    windows = weights.as_strided((_PROJECTIONS, rows), (1, 1), 1)
-    return torch.cat([(windows * column).sum(1), column.dot(column).view(1)])
+def _is_castable(dtype: torch.dtype) -> bool:
+    """Types that pack two floats into a byte cannot be cast, and are compared as bytes."""
+    return dtype in _MULTIPLIED or (dtype.is_floating_point and "_x2" not in str(dtype))
 
 
-def _random(size: int, device: torch.device) -> Tensor:
-    """At least `size` normal numbers, always the same ones, drawn from no stream of the user's."""
-    known = _weights.get(device)
+def _project(tensor: Tensor) -> Tensor:
+    size = tensor.numel()
+    if size <= _WHOLE:
+        return (
+            tensor.clone(memory_format=torch.contiguous_format)
+            if tensor.dtype in _MULTIPLIED
+            else tensor.float()
+        )
+    columns = tensor.size(-1)
+    if _LEAST_SIDE <= columns <= size // _LEAST_SIDE:
+        matrix = tensor.reshape(-1, columns)
+        matrix = matrix.t() if size > columns * columns else matrix
+    else:  # The rows overlap a little if the size is odd.
+        rows = max(math.gcd(size, 1 << size.bit_length() // 3), _LEAST_SIDE)
+        matrix = tensor.reshape(-1).unfold(0, size // rows + size % rows, size // rows)
+    result = _times_weights(matrix)
+    # One infinity would hide its whole row. Only on a CPU can the result be looked at without a wait.
+    if result.is_cpu and not math.isfinite(result.sum().item()):
+        return _times_weights(matrix.float().nan_to_num(_HUGE / 3).clamp_(-_HUGE, _HUGE)).to(result.dtype)
+    return result
+
+
+def _times_weights(matrix: Tensor) -> Tensor:
+    # Unlike a matrix product, a matrix-vector product ignores the float32 precision settings.
+    if matrix.dtype in _MULTIPLIED and not (matrix.is_cpu and matrix.element_size() < 4):
+        return matrix.mv(_random(matrix.size(1), matrix.device, matrix.dtype))
+    weights = _random(matrix.size(1), matrix.device, torch.float32)
+    return torch.cat([part.float().mv(weights) for part in matrix.chunk(4)])
+
+
+def _sum_exactly(tensor: Tensor) -> Tensor:
+    if tensor.is_floating_point():
+        tensor = tensor.view(torch.uint8)
+    if tensor.nbytes <= _WHOLE_EXACT:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    flat = tensor.reshape(-1)
+    if flat.stride(0) != 1 or flat.storage_offset() * flat.element_size() % 8:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    raw = flat.view(torch.uint8)
+    whole = len(raw) - len(raw) % (8 * _ROW)
+    words = raw[:whole].view(torch.int64).view(-1, _ROW)
+    return torch.cat([words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), raw[whole:]])
+
+
+def _random(size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Always the same `size` numbers, drawn from no stream of the user's. None is near zero."""
+    known = _weights.get((device, dtype))
     if known is None or len(known) < size:
         seeded = (torch.Generator().manual_seed(block) for block in range(size // _BLOCK + 1))
-        blocks = [torch.randn(_BLOCK, generator=one, dtype=torch.float32, device="cpu") for one in seeded]
-        known = _weights[device] = torch.cat(blocks).to(device)
-    return known
+        with torch.inference_mode(False):
+            drawn = torch.cat(
+                [torch.rand(_BLOCK, generator=one, dtype=torch.float32, device="cpu") for one in seeded]
+            )
+            # Small enough for a long sum to stay within float16's range.
+            known = _weights[device, dtype] = ((drawn - 0.5 + (drawn - 0.5).sign() / 4) / 8).to(device, dtype)
+    return known[:size]

@@ -1,266 +1,212 @@
-"""One checkpointed call: its forward, and any number of attempts to compute it again."""
+"""One checkpointed call, from its forward until backward has no more use for it."""
 
 from __future__ import annotations
 
+import itertools
 import threading
-import traceback
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from rematch._torch import checkpointing, engine, threadstate
-from rematch._torch.tensors import storage_id
+from rematch._torch import autograd, compiler, distributed, threadstate
+from rematch._torch.tensors import is_weight, local, storage_id
 from rematch.recompute import frames
+from rematch.recompute.call import Call
 from rematch.recompute.digest import Digest, digest
-from rematch.recompute.saved import Difference, Level, Recorder, Saved
-from rematch.recompute.site import Site
-from rematch.report.finding import Finding
-from rematch.state.capture import Handed, State
-from rematch.state.change import Change, Path, Root, Snapshot
-from rematch.state.kinds.context import isolated
-from rematch.state.kinds.streams import is_global
+from rematch.recompute.saved import Recorder, Saves, may_be_unfilled
+from rematch.recompute.site import Habit, Site
+from rematch.recompute.writes import Write
+from rematch.state import observer
+from rematch.state.capture import State
+from rematch.state.change import MISSING, Change, Label, Path
+from rematch.state.kinds.copies import SMALL
+from rematch.state.search import bounds
+from rematch.state.search.walk import Sighting
+from rematch.state.watchlist import Depth
 
 
 class _Thread(threading.local):
     recomputing: Region | None = None
+    forward: Region | None = None  # the innermost whose forward is running
 
 
-_thread = _Thread()
+running = _Thread()
 
 
 def is_recomputing() -> bool:
     """Whether this thread is inside the recomputation of a region that rematch covers."""
-    return _thread.recomputing is not None
+    return running.recomputing is not None
 
 
-def being_recomputed() -> Region | None:
-    return _thread.recomputing
+_clock = itertools.count()
 
 
-@dataclass(slots=True)
-class Effect:
-    """A change that a pass made to the state."""
+def started() -> int:
+    """When the outermost region that this thread is inside of began; outside any, the present."""
+    outer = running.recomputing or running.forward
+    return next(_clock) if outer is None else outer.started
 
-    change: Change | None  # None once the values are no longer held
+
+def now() -> int:
+    return next(_clock)
+
+
+class Kept(NamedTuple):
+    """A tensor that the forward wrote and that a Function keeps on `ctx`, with what the forward left in it."""
+
+    tensor: Tensor
     path: Path
-    before: Digest
-    after: Digest
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How to run one recomputation. The default is stock PyTorch's way."""
-
-    restore: Sequence[Change] = ()
-    to_end: bool = False
-    context: Callable[[], AbstractContextManager[Any]] | None = None  # in place of that from `context_fn`
-
-
-@dataclass(eq=False, slots=True)
-class Attempt:
-    """What one recomputation gave. The state is as it was before it."""
-
-    boxes: list[list[Tensor]] = field(default_factory=list)  # the saved tensors, each replaceable
-    output: Any = None
-    error: Exception | None = None
-    saved: list[Saved] = field(default_factory=list)
-    effects: list[Effect] = field(default_factory=list)
-    redo: list[Snapshot] = field(default_factory=list)
-    communicated: bool = False
-    released: bool = False
-    overwritten: dict[int, Callable[[], Finding]] = field(default_factory=dict)  # saved, then written to
-    difference: Difference = field(default_factory=lambda: Difference(Level.EQUAL, []))
-
-    def release(self) -> Attempt:
-        """Free the activations, and keep only what was learned."""
-        self.boxes.clear()
-        self.output, self.released = None, True
-        if self.error is not None:
-            traceback.clear_frames(self.error.__traceback__)
-        return self
-
-    def keep_effects(self, groups: set[Hashable] | None = None) -> None:
-        """Make the pass's side effects (or those in `groups`) happen after all."""
-        with threadstate.Unobserved():
-            changes = [change for part in self.redo for change in part.changes()]
-            _write([change for change in changes if groups is None or change.path.group in groups])
+    values: Digest
 
 
 class Region:
-    def __init__(self, handed: Handed, site: Site, checked: bool, located: bool) -> None:
-        """A `checked` call has its values compared; a `located` one also notes the line of each save."""
-        self.call, self.site, self.checked, self.located = handed.call, site, checked, located
-        self.state = State(handed, checked or site.thorough, site.streams)
-        module = handed.first_module()
+    """A call, the state that its forward found, and what that forward saved and wrote.
+
+    `expected` is None until the forward ends, or asks for a recomputation itself. From then on a region holds
+    no activation. The engine's backward node owns it, so it lives as long as the call's graph.
+    """
+
+    def __init__(
+        self, call: Call, site: Site, state: State, module: nn.Module | None, checked: bool, located: bool
+    ) -> None:
+        """A `checked` call has all of its saved tensors compared. A `located` one notes the line of each."""
+        self.call, self.site, self.state, self.checked, self.located = call, site, state, checked, located
         self._module = None if module is None else weakref.ref(module)
-        self.expected: list[Saved] | None = None
-        self.forward_effects: dict[Hashable, Effect] = {}
+        self.in_forward = True
+        self.expected: Saves | None = None
+        self.writes: dict[Label, Write] = {}  # the forward's, by their path's key
+        self.recomputed: Saves | None = None  # of the latest recomputation, if that overwrote a saved tensor
+        self.kept: list[Kept] = []
+        self.keeps_activations_on_ctx = False
+        self.modules_run: set[int] | None = None  # None if the forward was not observed
         self.changed_at: dict[Hashable, frames.Line] = {}  # the user's line that changed each suspect
-        self.input_error: Exception | None = None  # what torch raised on finding an input overwritten
-        self.in_forward, self.is_converted = True, False
-        self.pinned: ExitStack | None = None  # set where both passes keep TorchScript from optimising
-        self.unpacking = -1  # which saved tensor backward asked for, in a checked call
-        self.overwritten_inputs: list[Change] = []
-        self.recorder = Recorder(located, early=True) if checked else None
-        self.stack, self.autocast_cache = site.stack, False
-        if checked:
-            self.stack = site.stack = frames.stack(within_region=False) if located else site.stack
-            self.autocast_cache = threadstate.autocast_cache_in_use()
-            self._collectives = engine.collectives_issued()
+        self.unpacking = -1  # which saved tensor backward asked for
+        self.refused_inputs: list[Change] = []  # positional tensors that the engine found overwritten
+        self.refusal: Exception | None = None  # and what it raised
+        self.recorder = Recorder(
+            checked, located, may_be_unfilled if checked and call.traits.forward_has_grad else None
+        )
+        if located:
+            site.stack = frames.stack(within_region=False)
+        self.stack = site.stack
+        self.autocast_cache = threadstate.autocast_cache_in_use()
+        # Nested regions share the outermost one's, so that all their passes go by the same decisions.
+        self.started = started()
+        self.first_node = autograd.nodes_made()
+        self._collectives = distributed.collectives_issued()
+        self._observation: observer.Observation | None = None
+        self.graphs = 0  # how many dynamo had compiled when the forward ended
+        self._outer = running.forward
+        self._pinned: ExitStack | None = None
 
     @property
-    def module(self) -> torch.nn.Module | None:
+    def module(self) -> nn.Module | None:
         return self.stack.module if self._module is None else self._module()
 
-    def end_forward(self, output: Any = None) -> None:
-        drawn, self.in_forward = self.state.end_forward(), False
-        if self.recorder is None:
-            return
-        recorder, self.recorder = self.recorder, None
-        self._record_output(recorder, output)
-        self.expected = recorder.finish(self.state)
-        self.site.communicates |= engine.collectives_issued() != self._collectives
-        known = [one.source for one in self.site.streams]
-        self.site.streams += [one for one in drawn if is_global(one.source) and one.source not in known]
-        for change in self.state.changes():
-            self.site.thorough |= change.unannounced
-            self.site.has_effects = True
-            self.forward_effects[change.path.key] = Effect(
-                None, change.path, digest(change.then), digest(change.now)
-            )
+    @property
+    def is_pinned(self) -> bool:
+        return self._pinned is not None
 
-    def _record_output(self, recorder: Recorder, output: Any) -> None:
-        """A reentrant forward saves nothing, so its outputs stand for what it computed."""
-        if self.call.reentrant:
-            for value in output if isinstance(output, tuple | list) else [output]:
-                if isinstance(value, Tensor):
-                    recorder.add(value)
+    def open_forward(self, pin_scripts: bool) -> None:
+        """With `pin_scripts`, TorchScript optimises nothing in any of the region's passes."""
+        running.forward = self
+        if pin_scripts:
+            self._pinned = ExitStack()
+            self._pinned.enter_context(torch.jit.optimized_execution(False))
 
-    def attempt(
-        self,
-        args: Sequence[Any],
-        present: list[Snapshot],
-        recipe: Recipe,
-        recorder: Recorder | None = None,
-        around: Callable[[Attempt], AbstractContextManager[Any]] | None = None,
-    ) -> Attempt:
-        """Recompute as `recipe` says, then put `present` back. An exception is returned, not raised."""
-        attempt = Attempt()
-        boxes, stop_at = attempt.boxes, None if recipe.to_end else self.call.stops_after
-        record = None if recorder is None or self.call.reentrant else recorder.add
+    def observe(self, is_narrow: bool) -> None:
+        observation = observer.Observation(self.state, is_narrow)
+        self._observation = observation if observer.start(observation) else None
 
-        def pack(tensor: Tensor) -> list[Tensor]:
-            if len(boxes) == stop_at:  # The function caught the stop below and went on.
-                raise checkpointing.StopEarly
-            if record is not None:
-                record(tensor)
-            boxes.append([tensor.detach() if tensor.requires_grad else tensor])
-            if len(boxes) == stop_at:
-                raise checkpointing.StopEarly
-            return boxes[-1]
+    def close_forward(self) -> None:
+        """Let go of what the forward needed, whether or not it completed."""
+        self.in_forward = False
+        running.forward, self._outer = self._outer, None
+        self.recorder.clear()
+        if self._pinned is not None:
+            self._pinned.close()
+        if self._observation is not None:
+            observer.stop(self._observation)
+            self._observation = None
 
-        def run() -> None:
-            with ExitStack() as stack:
-                if recipe.restore:
-                    _restore(recipe.restore, stack)
-                if self.pinned is not None:
-                    stack.enter_context(torch.jit.optimized_execution(False))
-                try:
-                    with (
-                        checkpointing.collecting(pack, _unbox),
-                        torch.enable_grad(),
-                        around(attempt) if around else nullcontext(),
-                    ):
-                        attempt.output = self.call.run(self._own(args), recipe.context and recipe.context())
-                except checkpointing.StopEarly:
-                    pass
-                except Exception as error:
-                    attempt.error = error
-                if recorder is not None:
-                    self._record_output(recorder, attempt.output)
-                    attempt.saved = recorder.finish(self.state)
+    def take_stock(self, output: Any, needs_digest: Callable[[Change], bool]) -> None:
+        """Note what the forward has saved and written: at its end, or so far."""
+        observation = self._observation
+        if not self.in_forward and observation is not None:
+            observer.stop(observation)
+        if distributed.collectives_issued() != self._collectives:
+            self.site.habits.add(Habit.FORWARD_COMMUNICATES)
+        if not self.in_forward:
+            self.state.end_forward()
+        if Sighting.COMPILED in self.state.sighted:
+            self.graphs = compiler.graphs_made()
+        changes = self.state.changes()
+        self.writes = {one.path.key: Write.of(one, needs_digest(one)) for one in changes}
+        if not self.in_forward and observation is not None:
+            self._learn(observation, changes)
+        has_grad = self.call.traits.forward_has_grad
+        if not has_grad:
+            record_output(self.recorder, output)
+        self.expected = self.recorder.of_forward(
+            self.site.witnesses if has_grad else None,
+            {id(one.now) for one in changes if one.unannounced},
+            self.state.tensor_paths() if self.checked else {},
+        )
 
-        outer, _thread.recomputing = _thread.recomputing, self
-        collectives = 0 if recorder is None else engine.collectives_issued()
-        try:
-            isolated(run)
-        finally:
-            _thread.recomputing = outer
-            if recorder is None and attempt.error is None and not self.site.has_effects:
-                # What the forward left unchanged, the same function will not change now.
-                present = [part for part in present if part not in self.state.parts]
-            self._put_back(attempt, present, recipe.restore, described=recorder is not None)
-        attempt.communicated = recorder is not None and engine.collectives_issued() != collectives
-        return attempt
+    def _learn(self, observation: observer.Observation, changes: list[Change]) -> None:
+        if observation.fault is not None:
+            raise observation.fault
+        if observation.is_complete:
+            self.modules_run = observation.modules
+            if not observation.is_narrow:
+                reached = sum(map(len, self.state.modules))
+                is_wide = reached > max(bounds.MANY_MODULES, 4 * len(observation.modules))
+                self.site.watchlist.idle_modules = reached - len(observation.modules) if is_wide else 0
+        if kept := observation.kept_tensors():
+            with threadstate.Unobserved():
+                storages = set(map(storage_id, kept))
+                known = set(map(storage_id, self.state.tensors()))
+                self.keeps_activations_on_ctx = any(
+                    map(_is_large, (t for t in kept if storage_id(t) not in known))
+                )
+                refilled = [one for one in changes if one.in_tensor and storage_id(one.now) in storages]
+            self.kept = [Kept(one.now, one.path, digest(one.now)) for one in refilled]
+            if self.kept:
+                self.site.habits.add(Habit.REFILLS_CTX)
 
-    def _own(self, args: Sequence[Any]) -> Sequence[Any]:
-        """An input that has been overwritten once must not be overwritten again by each attempt."""
-        if self.input_error is None:
-            return args
-        spoilt = {id(change.now) for change in self.overwritten_inputs if change.restore is None}
-        return [arg.clone() if id(arg) in spoilt else arg for arg in args]
+    def counterpart(self, change: Change) -> Write | None:
+        """The forward's write to the same place, or to the container or object that holds it."""
+        key = change.path.key
+        if (found := self.writes.get(key)) is None and change.path.is_item and change.then is MISSING:
+            added = (one for other, one in self.writes.items() if other[:-1] == key[:-1] and one.is_first_use)
+            found = next(added, None)
+        owners = (self.writes.get(key[:length]) for length in range(len(key) - 1, 0, -1))
+        return found or next((one for one in owners if one is not None and one.is_first_use), None)
 
-    def accept_overwritten_inputs(self, error: Exception) -> bool:
-        """Note which positional tensors torch refused, if any of them has indeed changed."""
+    def note_refusal(self, error: Exception) -> bool:
+        """Note which positional tensors the engine refused. False if none of them has changed."""
         inputs = set(map(id, self.call.args))
-        self.overwritten_inputs = [
-            c for c in self.state.changes() if id(c.now) in inputs and isinstance(c.now, Tensor)
-        ]
-        self.input_error = error.with_traceback(None) if self.overwritten_inputs else None
-        return self.input_error is not None
+        self.refused_inputs = [one for one in self.state.changes() if one.in_tensor and id(one.now) in inputs]
+        self.refusal = error.with_traceback(None) if self.refused_inputs else None
+        return self.refusal is not None
 
-    def _put_back(
-        self, attempt: Attempt, present: list[Snapshot], restored_now: Sequence[Change], described: bool
-    ) -> None:
-        with threadstate.Unobserved() if present else nullcontext():
-            changed = [(part, found) for part in present if (found := part.changes())]
-            if not changed:
-                return
-            changes = [change for _, found in changed for change in found]
-            if described:
-                restored = {change.path.key for change in restored_now}
-                self.site.has_effects |= any(change.path.key not in restored for change in changes)
-                attempt.effects = [Effect(c, c.path, digest(c.then), digest(c.now)) for c in changes]
-            if described or self.site.left_alone:
-                attempt.redo = [after for part, _ in changed if (after := part.again()) is not None]
-            _protect(attempt.boxes, changes)
-            _write(changes)
+    def forget_state(self) -> None:
+        """From now on it is recomputed as the engine would, and still compared."""
+        self.state, self.writes, self.kept = State(self.site.watchlist, Depth.QUICK), {}, []
+        self.state.parts = []
 
 
-def _unbox(box: list[Tensor]) -> Tensor:
-    return box[0]
+def record_output(recorder: Recorder, output: Any) -> None:
+    """A forward without grad saves nothing, so its outputs stand for what it computed."""
+    for value in output if isinstance(output, tuple | list) else [output]:
+        if isinstance(value, Tensor) and not value.is_inference():
+            recorder.add(value)
 
 
-def _restore(changes: Sequence[Change], stack: ExitStack) -> None:
-    # Guards must be entered and left outside `Unobserved`, which is a guard itself; and modes go in last.
-    for change in changes:
-        if change.path.root is Root.DISPATCH and change.restore is not None:
-            change.restore(stack)
-    with threadstate.Unobserved():
-        _write([change for change in changes if change.path.root not in (Root.DISPATCH, Root.AMBIENT)])
-    for change in changes:
-        if change.path.root is Root.AMBIENT and change.restore is not None:
-            change.restore(stack)
-
-
-def _write(changes: Sequence[Change]) -> None:
-    with ExitStack() as unused:
-        for change in changes:
-            if change.restore is not None:
-                change.restore(unused)
-
-
-def _protect(boxes: list[list[Tensor]], changes: list[Change]) -> None:
-    """Backward must see what the pass computed with, also in a buffer that is about to be written back."""
-    rewritten = {storage_id(change.tensor): change for change in changes if change.tensor is not None}
-    for box in boxes if rewritten else ():
-        if (change := rewritten.get(storage_id(box[0]))) is not None:
-            live: Any = change.tensor
-            # Autograd keeps a weight itself, not its `.data`: without checkpointing, backward sees the swap.
-            is_weight = live.requires_grad and (live.shape, live.stride()) == (box[0].shape, box[0].stride())
-            box[0] = live if is_weight else box[0].clone()
+def _is_large(tensor: Tensor) -> bool:
+    dense = local(tensor)
+    return dense is not None and not is_weight(tensor) and dense.nbytes > SMALL

@@ -1,154 +1,193 @@
-"""What one pass over a region saved for backward, and how two passes differ."""
+"""What one pass over a region saved for backward."""
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from rematch._torch import engine
 from rematch._torch import tensors as internals
-from rematch._torch.threadstate import Unobserved
+from rematch._torch.autograd import node_number, nodes_made
+from rematch._torch.threadstate import Unobserved, without_autocast
 from rematch.recompute import fingerprint, frames
-from rematch.state.capture import State
+from rematch.recompute.fingerprint import Fingerprint
+from rematch.recompute.witness import Witnesses
 from rematch.state.change import Path
 
+Form = tuple[Any, torch.dtype, torch.device]  # led by the shape
+
 _NOWHERE = frames.Stack()
+_form, _is_nested = attrgetter("shape", "dtype", "device"), attrgetter("is_nested")
+
+
+class Saved(NamedTuple):
+    """One saved tensor, for a finding to describe."""
+
+    form: Form
+    stack: frames.Stack
+    requires_grad: bool
+    made_by: str
+    is_result: bool  # of the op that saved it
+    path: Path | None  # if the tensor is part of the region's state
+
+    def __str__(self) -> str:
+        return form_text(self.form[0], self.form[1])
+
+
+def form_text(shape: Any, dtype: torch.dtype) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
 
 
 @dataclass(slots=True)
-class Saved:
-    form: tuple[Any, ...]  # shape, dtype and device
-    requires_grad: bool
-    stack: frames.Stack
-    node: int  # counts backward nodes, so it is equal for tensors that one op saved
-    version: int
-    at_save: Tensor | None  # the fingerprint at the moment of saving, where the tensor may be filled later
-    print: Tensor | None = None
-    made_by: str = ""
-    path: Path | None = None  # if the tensor is part of the region's state
-    overwritten: bool = False
+class Saves:
+    """The form of every tensor that a pass saved, and fingerprints of all or of the witnesses. It holds none."""
 
-    def __str__(self) -> str:
-        return f"{str(self.form[1]).removeprefix('torch.')}{list(self.form[0])}"
+    forms: list[Form] = field(default_factory=list)
+    nodes: list[int] = field(
+        default_factory=list
+    )  # counts backward nodes, so it is equal for one op's tensors
+    prints: dict[int, Fingerprint] = field(default_factory=dict)
+    early: dict[int, Fingerprint] = field(default_factory=dict)  # taken at the moment of saving
+    overwritten: frozenset[int] = frozenset()
+    details: dict[int, Saved] = field(default_factory=dict)
+    is_routine: bool = False  # the site has built a graph of this shape before
+
+    def __len__(self) -> int:
+        return len(self.forms)
+
+    def __getitem__(self, at: int) -> Saved:
+        return self.details.get(at) or Saved(self.forms[at], _NOWHERE, False, "", False, None)
+
+    def each(self) -> list[Saved]:
+        return [self[at] for at in range(len(self))]
 
 
 class Recorder:
-    """Fingerprints are taken when the pass ends, because that is how backward will find the tensors."""
+    """Holds a pass's saved tensors until the pass ends, which is how backward will find them.
 
-    def __init__(self, located: bool, early: bool = False, all_early: bool = False) -> None:
-        self.located, self.early, self.all_early = located, early, all_early
+    `in_full` fingerprints and describes them all. `located` also notes the line of each. Those for which
+    `is_early` holds are also fingerprinted as they are saved, to show whether something writes them afterwards.
+    """
+
+    def __init__(
+        self,
+        in_full: bool = False,
+        located: bool = False,
+        is_early: Callable[[int, Tensor], bool] | None = None,
+    ) -> None:
+        self.in_full, self.located, self.is_early = in_full, located, is_early
         self.tensors: list[Tensor] = []
-        self.saved: list[Saved] = []
+        self.nodes: list[int] = []
+        self.versions: list[int] = []
+        self.stacks: list[frames.Stack] = []
+        self.early: dict[int, Fingerprint | None] = {}
+        self.fault: Exception | None = None
 
-    def add(self, tensor: Tensor) -> None:
-        with Unobserved():
-            form = (() if tensor.is_nested else tuple(tensor.shape), tensor.dtype, tensor.device)
-            version = 0 if tensor.is_inference() else internals.version(tensor)
-            may_be_unfilled = (
-                self.early and not tensor.requires_grad and not isinstance(_whole(tensor), nn.Parameter)
-            )
-            at_save = _prints([tensor])[0] if may_be_unfilled or self.all_early else None
-            self.saved.append(
-                Saved(
-                    form,
-                    tensor.requires_grad,
-                    frames.stack(True) if self.located else _NOWHERE,
-                    engine.nodes_made(),
-                    version,
-                    at_save,
-                )
-            )
+    def add(self, tensor: Tensor) -> int:
+        at = len(self.tensors)
         self.tensors.append(tensor)
+        self.nodes.append(nodes_made())
+        self.versions.append(internals.version(tensor))
+        if self.located or self.is_early:
+            try:
+                self._look(at, tensor)
+            except Exception as error:  # Raised from here, it would seem to come from the user's code.
+                self.fault = error
+        return at
 
-    def finish(self, state: State) -> list[Saved]:
-        tensors, self.tensors = self.tensors, []
-        with Unobserved():
-            paths = state.tensor_paths()
-            for saved, tensor, one in zip(self.saved, tensors, _prints(tensors), strict=True):
-                saved.print, saved.path = one, paths.get(id(_whole(tensor)))
-                saved.overwritten = not tensor.is_inference() and internals.version(tensor) != saved.version
-                if not saved.overwritten and tensor.requires_grad and (node := tensor.grad_fn) is not None:
-                    saved.made_by = node.name()
-        return self.saved
+    def _look(self, at: int, tensor: Tensor) -> None:
+        with Unobserved(), without_autocast():
+            if self.located:
+                self.stacks.append(frames.stack(within_region=True))
+            if self.is_early is not None and self.is_early(at, tensor):
+                self.early[at] = fingerprint.take(tensor)
+
+    def clear(self) -> None:
+        self.tensors = []
+
+    def of_forward(
+        self, witnesses: Witnesses | None, rewritten: Container[int], paths: Mapping[int, Path]
+    ) -> Saves:
+        """`rewritten` has the ids of tensors written without a new version, perhaps after they were saved."""
+        with Unobserved(), without_autocast():
+            saves, tensors = self._saves(paths), self.tensors
+
+            def is_usable(at: int) -> bool:
+                tensor = tensors[at]
+                is_stable = at not in saves.overwritten and id(_whole(tensor)) not in rewritten
+                return is_stable and not _is_scratch(tensor) and internals.local(tensor) is not None
+
+            chosen: Any = range(len(tensors))
+            if witnesses is not None and tensors:
+                shape = hash(tuple([node - self.nodes[0] for node in self.nodes]))
+                known = witnesses.known(shape)
+                saves.is_routine = known is not None
+                ends = witnesses.choose(shape, tensors, self.nodes, is_usable) if known is None else known
+                chosen = chosen if self.in_full else ends
+            self._take(saves, {at: None for at in chosen if is_usable(at)})
+        return saves
+
+    def of_recomputation(self, forward: Saves | None) -> Saves:
+        """Fingerprint what `forward` has a fingerprint of, or everything."""
+        with Unobserved(), without_autocast():
+            saves = self._saves({})
+            self._take(saves, dict.fromkeys(range(len(saves))) if forward is None else forward.prints)
+            self._take(saves, {at: saves.early[at] for at in saves.overwritten & saves.early.keys()})
+        return saves
+
+    def _saves(self, paths: Mapping[int, Path]) -> Saves:
+        if self.fault is not None:
+            raise self.fault
+        tensors = self.tensors
+        if any(map(_is_nested, tensors)):
+            forms = [((), one.dtype, one.device) if one.is_nested else _form(one) for one in tensors]
+        else:
+            forms = list(map(_form, tensors))
+        saves, versions = Saves(forms, self.nodes[:]), list(map(internals.version, tensors))
+        if versions != self.versions:
+            saves.overwritten = frozenset(at for at, now in enumerate(versions) if now != self.versions[at])
+        if self.early:
+            saves.early = {at: one for at, one in self.early.items() if one is not None}
+        for at, tensor in enumerate(tensors if self.in_full or self.located else ()):
+            node = None if at in saves.overwritten else tensor.grad_fn
+            stack = self.stacks[at] if self.located else _NOWHERE
+            path = paths.get(id(_whole(tensor)))
+            is_result = node is not None and node_number(node) == self.nodes[at] - 1
+            made_by = "" if node is None else node.name()
+            saves.details[at] = Saved(forms[at], stack, tensor.requires_grad, made_by, is_result, path)
+        return saves
+
+    def _take(self, saves: Saves, wanted: Mapping[int, Fingerprint | None]) -> None:
+        taken: dict[tuple[int, int], Fingerprint | None] = {}  # Several ops often save one tensor.
+        for at, like in wanted.items():
+            if at < len(self.tensors):
+                tensor = self.tensors[at]
+                key = (id(tensor), id(like))
+                if key not in taken:
+                    taken[key] = fingerprint.take(tensor, like, like is None and _is_weight(tensor))
+                if (one := taken[key]) is not None:
+                    saves.prints[at] = one
+
+
+def may_be_unfilled(_: int, tensor: Tensor) -> bool:
+    """An op may save a tensor without grad, and only then fill it."""
+    return not (tensor.requires_grad or _is_weight(tensor) or _is_scratch(tensor))
 
 
 def _whole(tensor: Tensor) -> Tensor:
     return tensor if (base := internals.base(tensor)) is None else base
 
 
-def _prints(tensors: list[Tensor]) -> list[Tensor | None]:
-    # Kernels save scratch space and unused random seeds in these forms, and never initialise them.
-    def is_scratch(tensor: Tensor) -> bool:
-        if tensor.is_floating_point() or tensor.is_complex() or tensor.is_nested:
-            return False
-        return tensor.dim() == 0 or (
-            tensor.dim() == 1 and str(tensor.dtype) in ("torch.uint8", "torch.uint64")
-        )
-
-    return fingerprint.fingerprints(None if is_scratch(tensor) else tensor for tensor in tensors)
+def _is_weight(tensor: Tensor) -> bool:
+    return isinstance(_whole(tensor), torch.nn.Parameter)
 
 
-class Level(enum.IntEnum):
-    EQUAL = 0
-    ROUNDING = 1
-    VALUES = 2
-    FORM = 3
-    COUNT = 4
-    ERROR = 5
-
-
-@dataclass(slots=True)
-class Difference:
-    level: Level
-    indices: list[int]  # of the saved tensors that differ at this level
-    size: float = 0.0  # the relative distance of the first
-    filled_late: bool = False  # the forward saved a tensor and filled it afterwards
-
-
-def compare(
-    forward: list[Saved], again: list[Saved], ignored: Collection[int], cut_short: bool
-) -> Difference:
-    """`cut_short` says that `again` was stopped at its last save."""
-    pairs = list(zip(forward, again, strict=False))
-    unlike = [at for at, (a, b) in enumerate(pairs) if a.form != b.form]
-    if len(forward) != len(again):
-        return Difference(Level.COUNT, unlike or [len(pairs)])
-    if unlike:
-        return Difference(Level.FORM, unlike)
-    numbers = fingerprint.fetch([one for a, b in pairs for one in (a.at_save, a.print, b.print)])
-    distances, filled_late = {}, False
-    for at, saved in enumerate(forward):
-        at_save, first, second = numbers[3 * at : 3 * at + 3]
-        late = not saved.overwritten and fingerprint.distance(at_save, first) > 0
-        # A running statistic is saved, then updated; backward reads the live buffer, as without checkpointing.
-        if at in ignored or (late and saved.path is not None) or saved.overwritten:
-            continue
-        filled_late |= late
-        # Unfilled memory may hold the right values by luck, so this does not rest on comparing them.
-        unfilled = late and cut_short and saved.node == forward[-1].node
-        if gap := 1.0 if unfilled else fingerprint.distance(first, second):
-            distances[at] = gap
-    limit = fingerprint.rounding(saved.form[1] for saved in forward)
-    if not any(_is_float(forward[at].form[1]) for at in distances):
-        limit = 0.0  # Only rounding in floats can excuse a changed index or mask.
-    beyond = [at for at, gap in distances.items() if not gap <= limit]
-    indices = beyond or list(distances)
-    level = Level.VALUES if beyond else Level.ROUNDING if distances else Level.EQUAL
-    return Difference(level, indices, distances[indices[0]] if indices else 0.0, filled_late)
-
-
-def _is_float(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
-
-
-def all_differing(first: list[Saved], second: list[Saved]) -> set[int]:
-    """The saved tensors that are not exactly alike in two passes."""
-    numbers = fingerprint.fetch([one.print for pair in zip(first, second, strict=False) for one in pair])
-    return {
-        at for at in range(len(numbers) // 2) if fingerprint.distance(numbers[2 * at], numbers[2 * at + 1])
-    }
+def _is_scratch(tensor: Tensor) -> bool:
+    """Kernels save scratch space and unused random seeds in these forms, and never initialise them."""
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.is_nested:
+        return False
+    return tensor.dim() == 0 or (tensor.dim() == 1 and str(tensor.dtype) in ("torch.uint8", "torch.uint64"))

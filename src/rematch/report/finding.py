@@ -1,21 +1,53 @@
-"""What rematch tells its user: findings, and the report that holds them. Nothing here needs torch."""
+"""What rematch tells its user: findings, and their text in the manner of rustc."""
 
 from __future__ import annotations
 
+import enum
+import linecache
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
-from rematch.report.text import render_finding, render_report
+from rematch.report.text import count, file_name, paint, plain, ranks
 
-SCHEMA = 1
 LONGEST_SUBJECT = 100
 
 Severity = Literal["error", "note"]
 Gradients = Literal["wrong", "missing", "raises", "unaffected", "unknown"]
 
+
+class Cause(str, enum.Enum):
+    """The released ids of findings. Each has a file in `diagnosis/causes/` and a section in the manual."""
+
+    AMBIENT_MODE = "ambient-mode"
+    COMPILE = "compile"
+    DISPATCH_STATE = "dispatch-state"
+    DOUBLE_UNPACK = "double-unpack"
+    EARLY_STOP = "early-stop"
+    MODULE_STATE = "module-state"
+    MUTATED_ARGUMENT = "mutated-argument"
+    MUTATED_SAVED_RESULT = "mutated-saved-result"
+    NONDETERMINISTIC_OP = "nondeterministic-op"
+    OUTER_VARIABLE = "outer-variable"
+    PARAMETER_SWAP = "parameter-swap"
+    RANDOMNESS = "randomness"
+    REENTRANT = "reentrant"
+    REPEATED_SIDE_EFFECT = "repeated-side-effect"
+    UNCOVERED = "uncovered"
+    UNKNOWN = "unknown"
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
 # These describe a symptom that another finding may explain, so they are listed after the rest.
-_EFFECTS = ("repeated-side-effect", "nondeterministic-op", "unknown")
+_SYMPTOMS = (Cause.REPEATED_SIDE_EFFECT, Cause.NONDETERMINISTIC_OP, Cause.UNKNOWN)
+_EARLIER_RUNS = {
+    "wrong": "without rematch the gradients are wrong, with no error",
+    "missing": "without rematch gradients are lost, with no error",
+    "raises": "without rematch backward raises",
+    "unaffected": "without rematch it ends up with a wrong value, with no error",
+}
 
 
 @dataclass(frozen=True)
@@ -58,37 +90,16 @@ class Finding:
     occurrences: int = 1
     _key: str = field(default="", repr=False)  # equal for findings with one cause
     _rows: list[Row] = field(default_factory=list, repr=False)
+    _is_side_effect: bool = field(default=False, repr=False)  # the two values are of one pass, not of both
 
     def __post_init__(self) -> None:
+        self.cause = str(self.cause)
         if len(self.subject) > LONGEST_SUBJECT:
             self.subject = "…" + self.subject[1 - LONGEST_SUBJECT :]
         self._key = self._key or f"{self.cause} {self.subject}"
 
     def __str__(self) -> str:
         return render_finding(self)
-
-
-@dataclass
-class Report:
-    """The findings of one diagnosis, errors first, and how much it covered."""
-
-    findings: list[Finding] = field(default_factory=list)
-    regions_checked: int = 0
-    regions_skipped: int = 0
-    steps: int = 0
-
-    @property
-    def errors(self) -> list[Finding]:
-        return [finding for finding in self.findings if finding.severity == "error"]
-
-    def to_json(self) -> dict[str, Any]:
-        """The report as `rematch explain --json` writes it."""
-        data = asdict(self)
-        data["findings"] = [{k: v for k, v in found.items() if k[0] != "_"} for found in data["findings"]]
-        return {"schema": SCHEMA, **data}
-
-    def __str__(self) -> str:
-        return render_report(self)
 
 
 class RecomputationError(RuntimeError):
@@ -113,17 +124,63 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
             best = max(
                 old,
                 new,
-                key=lambda found: (found.severity == "error", found.confirmed, found.gradients == "wrong"),
+                key=lambda found: (
+                    found.severity == "error",
+                    not found._is_side_effect,
+                    found.confirmed,
+                    found.gradients == "wrong",
+                ),
             )
             ranks = sorted({*old.ranks, *new.ranks})
             kept[new._key] = replace(best, ranks=ranks, occurrences=old.occurrences + new.occurrences)
-    return sorted(kept.values(), key=lambda found: (found.severity != "error", found.cause in _EFFECTS))
+    return sorted(kept.values(), key=lambda found: (found.severity != "error", found.cause in _SYMPTOMS))
 
 
-def load_report(data: dict[str, Any]) -> Report:
-    """The inverse of `dataclasses.asdict`, for passing a report from a rank to the command."""
-    findings = [Finding(**found) for found in data["findings"]]
-    for finding, found in zip(findings, data["findings"], strict=True):
-        finding.locations = [Location(**place) for place in found["locations"]]
-        finding._rows = [Row(**row) for row in found["_rows"]]
-    return Report(**{**data, "findings": findings})
+def remarks(finding: Finding) -> list[tuple[str, str]]:
+    """The `note` and `help` lines under a finding's source excerpts."""
+    notes = []
+    if finding.forward_value is not None:
+        words = (
+            ("before the recomputation", "after it")
+            if finding._is_side_effect
+            else ("in the forward", "in the recomputation")
+        )
+        values = f"{finding.forward_value} {words[0]}, and {finding.recomputed_value} {words[1]}"
+        notes.append(f"`{finding.subject}` is {values}")
+    if finding.first_op:
+        notes.append(f"first op that differs: {finding.first_op}")
+    notes += finding.notes
+    if finding.occurrences > 1 or finding.ranks not in ([], [0]):
+        where = f", on {ranks(finding.ranks)}" if finding.ranks not in ([], [0]) else ""
+        notes.append(f"seen {count(finding.occurrences, 'time')}{where}")
+    helps = [finding.fix]
+    if finding.severity == "error" and finding.repaired_by_run:
+        helps.append("or leave the script as it is and start it with `rematch run`, which repairs this")
+    elif finding.severity == "error":
+        notes.append("`rematch run` cannot repair this")
+    return [("note", note) for note in notes] + [("help", advice) for advice in helps]
+
+
+def render_finding(finding: Finding, colour: bool = False) -> str:
+    title = paint(f"{finding.severity}[{finding.cause}]", finding.severity, colour)
+    lines = [title + paint(f": {plain(finding.headline)}", "strong", colour)]
+    for place in finding.locations:
+        function = f" in {place.function}" if place.function else ""
+        lines.append(
+            paint("  --> ", "frame", colour)
+            + plain(f"{file_name(place.file)}:{place.line}{function}: {place.label}")
+        )
+        if source := linecache.getline(place.file, place.line).strip():
+            lines.append(paint("   |    ", "frame", colour) + plain(source[:160]))
+    for kind, remark in remarks(finding):
+        word = paint(kind, "help" if kind == "help" else "strong", colour)
+        lines.append(f"{paint('   =', 'frame', colour)} {word}: {plain(remark)}")
+    return "\n".join(lines)
+
+
+def render_repair(finding: Finding) -> str:
+    """The line that `rematch run` prints at exit for one cause."""
+    where = "".join(f" at {file_name(place.file)}:{place.line}" for place in finding.locations[:1])
+    gradients = "unaffected" if finding._is_side_effect else finding.gradients
+    earlier = _EARLIER_RUNS.get(gradients, "runs without rematch may be affected")
+    return plain(f"rematch: repaired [{finding.cause}] `{finding.subject}`{where}; {earlier}")

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from html import escape
 
 from rematch.report import text
-from rematch.report.finding import Finding, Location, Report, Row
+from rematch.report.finding import Finding, Location, Row, remarks
 from rematch.report.page import page
+from rematch.report.summary import Report, coverage
 
 _AROUND = 2
 _STYLE = """
@@ -27,7 +28,7 @@ pre span { display: block; padding: 0 .6rem; } pre i { color: var(--dim); font-s
 
 
 def render(report: Report, ending: Sequence[str] = ()) -> str:
-    summary = [text.coverage(report), *(line.removeprefix("rematch: ") for line in ending)]
+    summary = [coverage(report), *(line.removeprefix("rematch: ") for line in ending)]
     head = "".join(f'<p class="dim">{_prose(line[:1].upper() + line[1:])}.</p>' for line in summary)
     return page("rematch explain", head + "".join(map(_finding, report.findings)), _STYLE)
 
@@ -39,11 +40,11 @@ def _prose(words: str) -> str:
 def _finding(finding: Finding) -> str:
     title = f'<span class="{finding.severity}">{finding.severity}[{escape(finding.cause)}]</span>'
     title += f" {_prose(finding.headline)}"
-    remarks = "".join(
-        f'<li><b class="{kind}">{kind}:</b> {_prose(words)}</li>' for kind, words in text.remarks(finding)
+    items = "".join(
+        f'<li><b class="{kind}">{kind}:</b> {_prose(words)}</li>' for kind, words in remarks(finding)
     )
     excerpts = "".join(map(_excerpt, finding.locations))
-    return f"<section><h2>{title}</h2>{excerpts}<ul>{remarks}</ul>{_passes(finding._rows)}</section>\n"
+    return f"<section><h2>{title}</h2>{excerpts}<ul>{items}</ul>{_passes(finding._rows)}</section>\n"
 
 
 def _excerpt(place: Location) -> str:
@@ -54,7 +55,9 @@ def _excerpt(place: Location) -> str:
         for number, line in lines
     )
     function = f" in <code>{escape(place.function)}</code>" if place.function else ""
-    caption = f"<code>{escape(text.file_name(place))}:{place.line}</code>{function}: {_prose(place.label)}"
+    caption = (
+        f"<code>{escape(text.file_name(place.file))}:{place.line}</code>{function}: {_prose(place.label)}"
+    )
     return f"<figure><figcaption>{caption}</figcaption>{f'<pre>{code}</pre>' if code else ''}</figure>"
 
 

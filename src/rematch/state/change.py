@@ -12,6 +12,8 @@ from typing import Any, Protocol
 
 import torch
 
+from rematch.report.finding import Cause
+
 ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, slice, type(...)}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
@@ -29,11 +31,11 @@ MISSING: Any = _Missing()
 class Root(enum.Enum):
     """Where a path starts, which decides the cause that a change there is given."""
 
-    MODULE = "module-state"
-    ARGUMENT = "mutated-argument"
-    OUTER = "outer-variable"
-    AMBIENT = "ambient-mode"
-    DISPATCH = "dispatch-state"
+    MODULE = Cause.MODULE_STATE
+    ARGUMENT = Cause.MUTATED_ARGUMENT
+    OUTER = Cause.OUTER_VARIABLE
+    AMBIENT = Cause.AMBIENT_MODE
+    DISPATCH = Cause.DISPATCH_STATE
 
 
 class Aspect(enum.Enum):
@@ -49,13 +51,22 @@ class Aspect(enum.Enum):
     SETTING = enum.auto()
 
 
+_CAUSES = {
+    Aspect.PARAMETER: Cause.PARAMETER_SWAP,
+    Aspect.STREAM: Cause.RANDOMNESS,
+    Aspect.HOOK: Cause.MODULE_STATE,
+}
+Label = tuple[Hashable, ...]
+
+
 class Path:
-    """How the region reaches a place: a root, then attributes and items.
+    """How the region reaches a place: a root, then attributes and items. It never changes.
 
     A root's `step` is a name, a weak reference to a module, or `(function, index)` for a positional argument.
+    Three labels tell paths apart, each coarser than the last: `key`, `pattern` and `group`.
     """
 
-    __slots__ = ("aspect", "is_item", "parent", "root", "step")
+    __slots__ = ("_key", "_pattern", "aspect", "is_item", "parent", "root", "step")
 
     def __init__(
         self,
@@ -66,6 +77,8 @@ class Path:
         is_item: bool = False,
     ) -> None:
         self.root, self.step, self.aspect, self.parent, self.is_item = root, step, aspect, parent, is_item
+        self._key: Label = ()
+        self._pattern: Label = ()
 
     def attribute(self, name: str, aspect: Aspect = Aspect.VALUE) -> Path:
         return Path(self.root, name, aspect, self)
@@ -87,29 +100,55 @@ class Path:
         return self.chain()[0].step() if self.root is Root.MODULE else None
 
     @property
-    def cause(self) -> str:
-        special = {Aspect.PARAMETER: "parameter-swap", Aspect.STREAM: "randomness"}
-        return "module-state" if self.aspect is Aspect.HOOK else special.get(self.aspect, self.root.value)
+    def cause(self) -> Cause:
+        return _CAUSES.get(self.aspect) or Cause(self.root.value)
 
     @property
-    def group(self) -> tuple[Hashable, ...]:
-        """Equal for the places that make one suspect, such as one attribute on many modules."""
+    def name(self) -> str | None:
+        """The last name on the way to the place, by which code would mention it."""
+        return next((link.step for link in self.chain()[::-1] if isinstance(link.step, str)), None)
+
+    @property
+    def key(self) -> Label:
+        """Equal for two paths to one place, whichever snapshot made them."""
+        if not self._key:
+            first, *rest = self.chain()
+            steps = (link.step if type(link.step) in ATOMS else id(link.step) for link in rest)
+            self._key = (id(self.module) if self.root is Root.MODULE else _start(first), *steps)
+        return self._key
+
+    @property
+    def pattern(self) -> Label:
+        """Equal for places that play one part, such as one attribute on every module of a class.
+
+        What is learned about a place is remembered under this label.
+        """
+        if not self._pattern:
+            first, *rest = self.chain()
+            start = type(self.module).__qualname__ if self.root is Root.MODULE else _start(first)
+            steps = (link.step if isinstance(link.step, str) else ... for link in rest)
+            self._pattern = (self.root.name, start, *steps)
+        return self._pattern
+
+    @property
+    def group(self) -> Label:
+        """Equal for the places that make one suspect, and so one finding."""
         if self.aspect in (Aspect.PARAMETER, Aspect.REQUIRES_GRAD, Aspect.HOOK):
-            return (self.cause, self.aspect.name)
+            return (self.cause.value, self.aspect.name)
         first, *rest = self.chain()[:2]
         if self.root is Root.MODULE:
-            return (self.cause, *(link.step for link in rest))
+            return (self.cause.value, *(link.step for link in rest))
         if self.root is Root.ARGUMENT:
-            return (self.cause, first.step[1] if isinstance(first.step, tuple) else first.step)
-        return (self.cause, first.step, *(link.step for link in rest if not link.is_item))
+            return (self.cause.value, _start(first))
+        return (self.cause.value, first.step, *(link.step for link in rest if not link.is_item))
 
-    @property
-    def key(self) -> tuple[Hashable, ...]:
-        """Equal for two paths to one place, whichever snapshot made them."""
-        rest = self.chain()[1:]
-        start = id(self.module) if self.root is Root.MODULE else self.group[1]
-        steps = (link.step if type(link.step) in ATOMS else id(link.step) for link in rest)
-        return (start, self.aspect is Aspect.REQUIRES_GRAD, *steps)
+
+def _start(first: Path) -> Hashable:
+    return first.step[1] if isinstance(first.step, tuple) else first.step
+
+
+def _nothing() -> None:
+    return None
 
 
 @dataclass(eq=False, slots=True)
@@ -124,8 +163,11 @@ class Change:
     then: Any
     now: Any
     restore: Callable[[ExitStack], object] | None
-    tensor: torch.Tensor | None = None  # set where `restore` rewrites a tensor instead of a reference
-    unannounced: bool = False  # only a thorough snapshot would have seen it
+    place: Hashable = None  # equal for one place, also where two paths lead to it
+    peek: Callable[[], Any] = _nothing  # gives something else once the place is written again
+    is_container: bool = False  # `then` and `now` list what one container holds
+    in_tensor: bool = False  # `now` is a tensor, whose contents or storage changed
+    unannounced: bool = False  # nothing but a look at the contents would have shown it
 
 
 class Snapshot(Protocol):

@@ -8,14 +8,16 @@ from typing import Any
 
 from rematch._support.origin import Origin
 from rematch.diagnosis.describe import locate
-from rematch.diagnosis.describe.naming import function_name, module_path
+from rematch.diagnosis.describe.naming import function_name, module_path, path_text
 from rematch.diagnosis.experiments import Lab
-from rematch.diagnosis.op_trace import Op, Trace, align
+from rematch.diagnosis.op_trace import Op, OpTrace, align
 from rematch.recompute import fingerprint
+from rematch.recompute.attempt import Attempt
+from rematch.recompute.difference import Level
 from rematch.recompute.frames import Stack
-from rematch.recompute.region import Attempt, Region
-from rematch.recompute.saved import Level, Saved
-from rematch.report.finding import Finding, Row
+from rematch.recompute.region import Region
+from rematch.recompute.saved import Saved
+from rematch.report.finding import Cause, Finding, Gradients, Row
 
 _MOST_ROWS = 400
 
@@ -37,12 +39,12 @@ def first_line(error: BaseException) -> str:
 class Evidence:
     lab: Lab
     failed: Attempt
-    forward: Trace = field(default_factory=Trace)  # a pass that is known to equal the forward
-    again: Trace = field(default_factory=Trace)
+    forward: OpTrace = field(default_factory=OpTrace)  # a pass that is known to equal the forward
+    again: OpTrace = field(default_factory=OpTrace)
 
     def __post_init__(self) -> None:
         is_slight = self.failed.difference.level is Level.ROUNDING
-        self.limit = 0.0 if is_slight else fingerprint.rounding(saved.form[1] for saved in self.lab.expected)
+        self.limit = 0.0 if is_slight else fingerprint.rounding(form[1] for form in self.lab.expected.forms)
         self.pairs = align(self.forward.ops, self.again.ops, self.limit)
         differing = [(a, b) for a, b, differs in self.pairs if differs]
         # A transposed weight differs before the product that uses it, but the user wrote only the product.
@@ -61,7 +63,8 @@ class Evidence:
     def saved(self) -> Saved | None:
         """The first saved tensor that differs, or that only one pass saved."""
         at = next(iter(self.failed.difference.indices), 0)
-        return next((saved[at] for saved in (self.lab.expected, self.failed.saved) if at < len(saved)), None)
+        found = [saves[at] for saves in (self.lab.expected, self.failed.saves) if at < len(saves)]
+        return max(found, key=lambda saved: bool(saved.stack.lines), default=None)
 
     @property
     def stack(self) -> Stack | None:
@@ -73,25 +76,30 @@ class Evidence:
             return self.op.name
         return None if self.saved is None else self.saved.made_by.partition("Backward")[0] or None
 
-    def consequence(self) -> tuple[Any, str]:
+    def consequence(self) -> tuple[Gradients, str]:
         level, count = self.failed.difference.level, len(self.lab.expected)
         if self.failed.error is not None:
             return "raises", f"the recomputation raises {first_line(self.failed.error)}"
-        if self.lab.region.call.reentrant and level > Level.ROUNDING:
+        if (kept := self.failed.difference.on_ctx) is not None:
+            return (
+                "wrong",
+                f"a Function keeps `{path_text(kept)}` on `ctx`, where backward finds other values",
+            )
+        if not self.lab.region.call.traits.forward_has_grad and level > Level.ROUNDING:
             return "wrong", "reentrant checkpointing compares nothing, so the gradients are wrong in silence"
         if level is Level.COUNT:
             saved = (
-                f"{count} tensors are saved in the forward and {len(self.failed.saved)} in the recomputation"
+                f"{count} tensors are saved in the forward and {len(self.failed.saves)} in the recomputation"
             )
             return "raises", f"{saved}, so PyTorch raises CheckpointError"
         if level is Level.FORM:
             at = self.failed.difference.indices[0]
-            forms = f"{self.lab.expected[at]} in the forward and {self.failed.saved[at]} in the recomputation"
+            forms = f"{self.lab.expected[at]} in the forward and {self.failed.saves[at]} in the recomputation"
             return "raises", f"saved tensor {at} is {forms}, so PyTorch raises CheckpointError"
         return "wrong", "shapes agree, so PyTorch raises nothing and the gradients are wrong"
 
     def finding(
-        self, cause: str, subject: str, headline: str, fix: str, lines: list[locate.Labelled], **fields: Any
+        self, cause: Cause, subject: str, headline: str, fix: str, lines: list[locate.Labelled], **fields: Any
     ) -> Finding:
         region, (gradients, consequence) = self.lab.region, self.consequence()
         where = locate.innermost(self.stack)
@@ -122,7 +130,7 @@ class Evidence:
         else:  # No pass could stand in for the forward op by op: show what each pass saved.
             differing, pairs = (
                 self.failed.difference.indices,
-                zip_longest(self.lab.expected, self.failed.saved),
+                zip_longest(self.lab.expected.each(), self.failed.saves.each()),
             )
             rows = [
                 Row(_saved(a), _saved(b), _where(a or b), at in differing or not (a and b))

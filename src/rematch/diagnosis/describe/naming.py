@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import gc
 import inspect
-import math
 import weakref
 from collections import deque
 from typing import Any
@@ -16,10 +15,9 @@ from torch import Tensor, nn
 from rematch._torch import modules as internals
 from rematch._torch.tensors import local
 from rematch._torch.threadstate import Unobserved
-from rematch.recompute import fingerprint
-from rematch.recompute.digest import Digest
+from rematch.recompute.saved import form_text
 from rematch.state.change import ATOMS, MISSING, Aspect, Path, Root
-from rematch.state.kinds.references import Detached
+from rematch.state.kinds.references import Detached, Unheld
 from rematch.state.kinds.streams import Position
 from rematch.state.kinds.tensors import Unkept
 
@@ -105,26 +103,6 @@ def show(value: Any, depth: int = 2) -> str:
     return text if len(text) <= 70 else text[:69] + "…"
 
 
-def show_digest(value: Digest) -> str:
-    if value.kind == "Tensor":
-        (numbers,) = fingerprint.fetch([value.print])
-        form = f"{str(value.plain[1]).removeprefix('torch.')}{list(value.plain[0])}"
-        return (
-            show(value.few)
-            if value.few is not None
-            else form
-            if numbers is None
-            else f"{form} with norm {math.sqrt(numbers[-1]):.4g}"
-        )
-    if value.size is not None:
-        return f"{value.kind} of {value.size} item{'s' * (value.size != 1)}"
-    return (
-        show(value.plain)
-        if type(value.plain).__name__ == value.kind
-        else f"a {value.kind}".replace("a _Missing", "not set")
-    )
-
-
 def _show(value: Any, depth: int) -> str:
     kind = type(value)
     if kind in ATOMS or value is MISSING or kind is Unkept:
@@ -136,6 +114,8 @@ def _show(value: Any, depth: int) -> str:
     if issubclass(kind, list | tuple | set | frozenset | deque | dict):
         is_short = depth and len(value) <= 4 and kind in (list, tuple) and ATOMS.issuperset(map(type, value))
         return repr(value) if is_short else f"{kind.__name__} of {len(value)} item{'s' * (len(value) != 1)}"
+    if kind is Unheld:
+        return "a tensor that was not kept"
     if kind is Position:
         return "a position in the stream"
     if kind.__module__ == "numpy":
@@ -149,7 +129,7 @@ def _show(value: Any, depth: int) -> str:
 
 def _show_tensor(tensor: Tensor) -> str:
     with Unobserved():
-        form = f"{str(tensor.dtype).removeprefix('torch.')}{'' if tensor.is_nested else list(tensor.shape)}"
+        form = form_text(() if tensor.is_nested else tensor.shape, tensor.dtype)
         dense = local(tensor)
         if dense is None or not dense.numel() or dense.is_complex():
             return form if not tensor.numel() else f"{form} (freed or unreadable)"

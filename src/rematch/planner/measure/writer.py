@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from rematch._torch.engine import backward_id, written_arguments
+from rematch._torch.autograd import backward_id
+from rematch._torch.ops import written_arguments
 from rematch._torch.planning_fakes import ValueNeeded, is_fake
 from rematch._torch.planning_ops import DispatchMode, Operator
 from rematch.planner.measure.costs import cost_of

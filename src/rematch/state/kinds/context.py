@@ -21,8 +21,10 @@ class ContextVariables:
 
     def changes(self) -> list[Change]:
         then, now = self.context, contextvars.copy_context()
+        if not (then or now):
+            return []
         return [
-            Change(Path(Root.AMBIENT, variable.name), old, new, partial(_set, variable, old))
+            Change(Path(Root.AMBIENT, variable.name), old, new, partial(_set, variable, old), variable)
             for variable in dict.fromkeys((*then, *now))
             if variable is not _tokens
             and not same(old := then.get(variable, MISSING), new := now.get(variable, MISSING))

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rematch._torch.tensors import follow
-from rematch.state.change import MISSING, Aspect, Change, Path, Root, same
+from rematch.state.change import ATOMS, MISSING, Aspect, Change, Path, Root, same
 
 _NO_DEFAULT = repeat(MISSING)
 _cell_contents = attrgetter("cell_contents")
@@ -39,12 +39,28 @@ class Detached:
             return self.values.detach().requires_grad_().clone()
 
 
+class Unheld:
+    """Stands in for a large tensor that the region overwrites and never reads. It may be freed as usual."""
+
+    __slots__ = ("original",)
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.original = weakref.ref(tensor)
+
+
 def _revive(value: Any) -> Any:
     return value.revive() if type(value) is Detached else value
 
 
 def _unchanged(then: Any, now: Any) -> bool:
-    return then.original() is now is not None if type(then) is Detached else same(then, now)
+    return then.original() is now is not None if type(then) in (Detached, Unheld) else same(then, now)
+
+
+def _change(
+    path: Path, then: Any, now: Any, write: Callable[[Any], object], place: Hashable, peek: Callable[[], Any]
+) -> Change:
+    restore = None if type(then) is Unheld else lambda _: write(_revive(then))
+    return Change(path, then, now, restore, place, peek)
 
 
 class Scope(NamedTuple):
@@ -69,7 +85,7 @@ class References:
         self.mappings: list[dict[Any, Any]] = []
         self.keys: list[Any] = []
         self.values: list[Any] = []
-        self.where: list[tuple[Path, type | None]] = []
+        self.where: list[tuple[Path | Scope, type | None]] = []
         self.scopes: list[Scope] = []
         self.sized: list[Any] = []
         self.sizes: list[int] = []
@@ -81,6 +97,20 @@ class References:
         self.cell_names: list[str] = []
         self.places: list[tuple[Place, Any]] = []
         self.logs: list[tuple[list[Any], int, list[Any], Path]] = []
+
+    @classmethod
+    def of_plain(cls, containers: list[tuple[Any, Path]], most_items: int) -> References:
+        """A snapshot of those long containers that hold only numbers and strings."""
+        found = cls()
+        for container, path in containers:
+            is_mapping = isinstance(container, dict)
+            items = dict.values(container) if is_mapping else container
+            if len(container) <= most_items and ATOMS.issuperset(map(type, items)):
+                if is_mapping:
+                    found.add_plain_items(container, path)
+                else:
+                    found.add_sequence(container, tuple(container), path)
+        return found
 
     def add_entry(
         self, mapping: dict[Any, Any], key: Any, value: Any, path: Path, owner: type | None = None
@@ -95,6 +125,15 @@ class References:
     ) -> None:
         self.scopes.append(Scope(mapping, tuple(_plain(mapping).keys(mapping)), path_of, owner))
         self._add_size(mapping)
+
+    def add_plain_items(self, mapping: dict[Any, Any], path: Path) -> None:
+        """Watch a dict of numbers and strings, without running Python for each of them."""
+        self.add_scope(mapping, lambda key, _: path.item(key))
+        scope = self.scopes[-1]
+        self.mappings += repeat(mapping, len(scope.keys))
+        self.keys += scope.keys
+        self.values += map(dict.get, repeat(mapping), scope.keys, _NO_DEFAULT)
+        self.where += repeat((scope, None), len(scope.keys))
 
     def add_sequence(self, sequence: Any, contents: tuple[Any, ...], path: Path) -> None:
         self.sequences.append(sequence)
@@ -147,37 +186,46 @@ class References:
         )
 
     def changes(self) -> list[Change]:
-        if self.is_current():
-            return []
-        found = []
+        return [] if self.is_current() else [*self._entry_changes(), *self._other_changes()]
+
+    def _entry_changes(self) -> Iterator[Change]:
+        def entry(
+            mapping: dict[Any, Any], key: Any, then: Any, now: Any, path: Path, owner: type | None
+        ) -> Change:
+            write, peek = partial(self._write, mapping, key, owner), partial(dict.get, mapping, key, MISSING)
+            return _change(
+                path, then, now, write, (id(mapping), key if type(key) in ATOMS else id(key)), peek
+            )
+
         present = list(map(dict.get, self.mappings, self.keys, _NO_DEFAULT))
-        for index in compress(range(len(present)), map(is_not, present, self.values)):
-            then, (path, owner) = self.values[index], self.where[index]
-            if not _unchanged(then, present[index]):
-                write = partial(self._write, self.mappings[index], self.keys[index], then, owner)
-                found.append(Change(path, then, present[index], write))
+        for at in compress(range(len(present)), map(is_not, present, self.values)):
+            key, then, (where, owner) = self.keys[at], self.values[at], self.where[at]
+            path = where.path_of(key, then) if isinstance(where, Scope) else where
+            if path is not None and not _unchanged(then, present[at]):
+                yield entry(self.mappings[at], key, then, present[at], path, owner)
         for scope in self.scopes:
             for key, value, path in _additions(scope):
-                found.append(
-                    Change(
-                        path, MISSING, value, partial(self._write, scope.mapping, key, MISSING, scope.owner)
-                    )
-                )
+                yield entry(scope.mapping, key, MISSING, value, path, scope.owner)
+
+    def _other_changes(self) -> Iterator[Change]:
         for sequence, then, path in zip(self.sequences, self.contents, self.sequence_paths, strict=True):
             now = tuple(sequence)
             if len(now) != len(then) or not all(map(_unchanged, then, now)):
-                found.append(Change(path, list(then), list(now), partial(_refill, sequence, then)))
-        for log, start, then, path in self.logs:
-            if len(log) != start + len(then):
-                restore = partial(_replace_tail, log, start, then) if len(log) >= start else None
-                found.append(Change(path, then, log[start:], restore))
-        for cell, name, then in zip(self.cells, self.cell_names, self.cell_values, strict=True):
-            if not _unchanged(then, now := contents(cell)):
-                found.append(Change(Path(Root.OUTER, name), then, now, partial(_fill, cell, then)))
-        for place, then in self.places:
-            if not _unchanged(then, now := place.read()):
-                found.append(Change(place.path, then, now, partial(_write_place, place, then)))
-        return found
+                refill = None if Unheld in map(type, then) else partial(_refill, sequence, then)
+                yield Change(
+                    path, list(then), list(now), refill, id(sequence), partial(tuple, sequence), True
+                )
+        for log, start, tail, path in self.logs:
+            if len(log) != start + len(tail):
+                restore = partial(_replace_tail, log, start, tail) if len(log) >= start else None
+                yield Change(path, tail, log[start:], restore, id(log), log.__len__, True)
+        for cell, name, value in zip(self.cells, self.cell_names, self.cell_values, strict=True):
+            if not _unchanged(value, inside := contents(cell)):
+                path = Path(Root.OUTER, name)
+                yield _change(path, value, inside, partial(_fill, cell), id(cell), partial(contents, cell))
+        for place, value in self.places:
+            if not _unchanged(value, inside := place.read()):
+                yield _change(place.path, value, inside, place.write, None, place.read)
 
     def again(self) -> References:
         present = References()
@@ -196,28 +244,28 @@ class References:
         present.places = [(place, place.read()) for place, _ in self.places]
         return present
 
-    def _write(self, mapping: dict[Any, Any], key: Any, value: Any, owner: type | None, _: object) -> None:
+    def _write(self, mapping: dict[Any, Any], key: Any, owner: type | None, value: Any) -> None:
         plain = _plain(mapping)
         if owner is not None:
             if value is not MISSING:
-                type.__setattr__(owner, key, _revive(value))
+                type.__setattr__(owner, key, value)
             elif key in mapping:
                 type.__delattr__(owner, key)
         elif value is MISSING:
             plain.pop(mapping, key, None)
         else:
             was_absent = not plain.__contains__(mapping, key)
-            plain.__setitem__(mapping, key, _revive(value))
+            plain.__setitem__(mapping, key, value)
             if was_absent:
                 self._reorder(mapping, key)
 
     def _reorder(self, mapping: dict[Any, Any], key: Any) -> None:
         """Move behind `key` what stood behind it: hooks run, and children are listed, in this order."""
         plain = _plain(mapping)
-        keys = next(
-            (scope.keys for scope in self.scopes if scope.mapping is mapping and key in scope.keys), (key,)
-        )
-        for later in keys[keys.index(key) + 1 :]:
+        keys = next((scope.keys for scope in self.scopes if scope.mapping is mapping), ())
+        # Found by hash, since comparing keys would run their `__eq__`, which for tensors gives no answer.
+        at = {one: at for at, one in enumerate(keys)}.get(key, len(keys))
+        for later in keys[at + 1 :]:
             if plain.__contains__(mapping, later):
                 value = dict.get(mapping, later)
                 plain.__delitem__(mapping, later)
@@ -256,10 +304,6 @@ def _replace_tail(log: list[Any], start: int, tail: list[Any], _: object) -> Non
     log[start:] = tail
 
 
-def _write_place(place: Place, value: Any, _: object) -> None:
-    place.write(_revive(value))
-
-
 def contents(cell: CellType) -> Any:
     try:
         return cell.cell_contents
@@ -267,8 +311,8 @@ def contents(cell: CellType) -> Any:
         return MISSING
 
 
-def _fill(cell: CellType, value: Any, _: object) -> None:
+def _fill(cell: CellType, value: Any) -> None:
     if value is MISSING:
         del cell.cell_contents
     else:
-        cell.cell_contents = _revive(value)
+        cell.cell_contents = value

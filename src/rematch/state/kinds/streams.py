@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rematch._torch.engine import is_capturing
+from rematch._torch.devices import is_capturing
 from rematch.state.change import Aspect, Change, Path, Root
 
 
@@ -92,7 +92,13 @@ def torch_streams(preserved: bool, has_device_argument: Callable[[], bool]) -> l
 
 class Streams:
     def __init__(self, streams: list[Stream]) -> None:
-        self.positions = [(one, Position(one.read())) for one in {id(s.source): s for s in streams}.values()]
+        self.positions: list[tuple[Stream, Position]] = []
+        self.add(streams)
+
+    def add(self, streams: list[Stream]) -> None:
+        for one in streams:
+            if not any(known.source is one.source for known, _ in self.positions):
+                self.positions.append((one, Position(one.read())))
 
     def keep_drawn(self) -> None:
         """Forget the streams that the forward did not draw from: they may be another thread's."""
@@ -100,13 +106,18 @@ class Streams:
 
     def changes(self) -> list[Change]:
         return [
-            Change(one.path, then, now, partial(_seek, one, then))
+            Change(one.path, then, now, partial(_seek, one, then), id(one.source), partial(_mark, one))
             for one, then in self.positions
             if (now := Position(one.read())) != then
         ]
 
     def again(self) -> Streams:
         return Streams([one for one, _ in self.positions])
+
+
+def _mark(one: Stream) -> str:
+    value = Position(one.read()).value
+    return repr(value.tolist() if isinstance(value, torch.Tensor) else value)
 
 
 def _seek(one: Stream, position: Position, _: object) -> None:

@@ -7,24 +7,24 @@ A change to one is noticed through its version counter, and cannot be reversed.
 from __future__ import annotations
 
 import weakref
+from collections.abc import Container
 from functools import partial
 from operator import attrgetter
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from rematch._torch import tensors as internals
 from rematch.state.change import Aspect, Change, Path, Root
+from rematch.state.kinds import copies
+from rematch.state.kinds.copies import LARGEST_GUESS, SMALL, Allowance, Held, without_repeats
+from rematch.state.watchlist import Depth, Watchlist
 
-LARGEST_COPY = 1 << 20
-NOT_COPIED = f"rematch keeps no copy of weights, activations or tensors over {LARGEST_COPY >> 20} MiB"
-# Buffers up to this size are compared by content at every call: some kernels, BatchNorm's among them,
-# write without bumping the version. Frozen parameters up to this size count as buffers, not weights.
-SMALL = 1 << 16
+NOT_COPIED = "rematch keeps no copy of weights, activations or tensors beyond its budget"
+# Some kernels, BatchNorm's among them, write without a new version, and so does `.data`. On a CPU even a
+# quick snapshot compares the contents of a region's small tensors, if there are no more than this.
+_FEW_BYTES, _FEW_TENSORS = 1 << 18, 32
 
 _flag = attrgetter("requires_grad")
-_shared: dict[int, tuple[weakref.ref[Tensor], int, int, Tensor]] = {}
 
 
 class TensorIndex:
@@ -35,63 +35,88 @@ class TensorIndex:
         self.paths: list[Path] = []
         self.dense: list[Tensor] = []
         self.dense_at: list[int] = []
-        self.held: list[int] = []  # small enough to keep their storage alive
-        self.pointers: list[int] | None = None  # and their storages, reused while none has moved
-        self.storages: dict[int, Tensor] = {}
-        self.copied: list[tuple[int, bool]] = []  # with whether it may change unannounced
+        self.allowances: dict[int, Allowance | None] = {}  # for those that may be copied: None if too large
+        self.small: list[int] = []
+        self.small_bytes = 0
+        self.movable: list[int] = []  # their storage is worth keeping, in case `.data` is replaced
+        self.pointers: list[int] | None = None
+        self.storages: dict[int, Held] = {}  # reused while `pointers` are unchanged
 
     def add(self, tensor: Tensor, path: Path) -> None:
         if tensor.is_inference():
             return
-        index = len(self.all)
+        at = len(self.all)
         self.all.append(tensor)
         self.paths.append(path)
         if not internals.is_dense(tensor):
             return
         self.dense.append(tensor)
-        self.dense_at.append(index)
-        size = _compact(tensor).nbytes
-        if size > LARGEST_COPY or (size and not tensor.untyped_storage().nbytes()):
+        self.dense_at.append(at)
+        size, is_argument = without_repeats(tensor).nbytes, path.root is Root.ARGUMENT
+        if size and not tensor.untyped_storage().nbytes():
             return
+        if tensor.is_leaf and size <= LARGEST_GUESS:
+            self.movable.append(at)
+        # A small frozen parameter often serves as a buffer.
         if not tensor.requires_grad and (size <= SMALL or not internals.is_weight(tensor)):
-            self.copied.append((index, path.aspect is Aspect.BUFFER and size <= SMALL))
-        if tensor.is_leaf:
-            self.held.append(index)
+            allowance = copies.LIKELY if size <= SMALL or is_argument else copies.UNLIKELY
+            self.allowances[at] = allowance if size <= LARGEST_GUESS else None
+            if size <= SMALL and not is_argument:
+                self.small.append(at)
+                self.small_bytes += size
+
+    def compared(self, depth: Depth, watchlist: Watchlist) -> set[int]:
+        """The tensors whose version cannot be trusted."""
+        if depth is Depth.WAITING:
+            return set(self.allowances)
+        is_few = len(self.small) <= _FEW_TENSORS and self.small_bytes <= _FEW_BYTES
+        cheap = self.allowances if depth is Depth.THOROUGH else self.small if is_few else ()
+        found = {at for at in cheap if self.all[at].is_cpu}
+        if known := watchlist.unannounced:
+            found.update(at for at in self.allowances if self.paths[at].pattern in known)
+        return found
 
 
 class Tensors:
-    def __init__(self, index: TensorIndex, thorough: bool, also_copy: tuple[int, ...] | None = None) -> None:
-        self.index, self.thorough, self.is_present = index, thorough, also_copy is not None
+    def __init__(
+        self, index: TensorIndex, depth: Depth, watchlist: Watchlist, is_present: bool = False
+    ) -> None:
+        self.index, self.depth, self.watchlist, self.is_present = index, depth, watchlist, is_present
         tensors = index.all
         self.versions = list(map(internals.version, tensors))
         self.flags = list(map(_flag, tensors))
         self.pointers = list(map(Tensor.data_ptr, index.dense))
         if index.pointers != self.pointers:
-            index.pointers, index.storages = self.pointers, {at: tensors[at].data for at in index.held}
+            index.pointers, index.storages = self.pointers, {}
+            for at in index.movable:
+                if (kept := copies.STORAGES.hold(tensors[at], copy=False)) is not None:
+                    index.storages[at] = kept
         self.storages = index.storages
-        self.copies = {at: _copy(tensors[at], thorough or unsure) for at, unsure in index.copied}
-        for at in also_copy or ():
-            self.copies[at] = _compact(tensors[at]).clone()
-        self.compared = [at for at, unsure in index.copied if thorough or unsure]
+        self.copies: dict[int, Held] = {}
+        self.compared = index.compared(depth, watchlist) if index.allowances else set()
+        for at, allowance in index.allowances.items():
+            if watchlist.needed and index.paths[at].pattern in watchlist.needed:
+                allowance = copies.NEEDED
+            if allowance and (copy := copies.shared_copy(tensors[at], allowance, at in self.compared)):
+                self.copies[at] = copy
+        self.compared &= self.copies.keys()
 
     def changes(self) -> list[Change]:
         index, tensors = self.index, self.index.all
         versions = list(map(internals.version, tensors))
         flags = list(map(_flag, tensors))
         pointers = list(map(Tensor.data_ptr, index.dense))
-        if (
-            versions == self.versions
-            and flags == self.flags
-            and pointers == self.pointers
-            and not self.compared
-        ):
-            return []
+        if versions == self.versions and flags == self.flags and pointers == self.pointers:
+            return [self._content_change(at, True) for at in sorted(self.compared) if self._differs(at)]
         moved = {at for at, a, b in zip(index.dense_at, pointers, self.pointers, strict=True) if a != b}
-        moved -= {at for at, kept in self.storages.items() if kept.data_ptr() == tensors[at].data_ptr() != 0}
-        written = {at for at, (a, b) in enumerate(zip(versions, self.versions, strict=True)) if a != b}
-        unannounced = {
-            at for at in self.compared if at not in written and at not in moved and self._differs(at)
+        # A storage that was freed and allocated again is still the tensor's own.
+        moved -= {
+            at
+            for at in moved & self.storages.keys()
+            if self.storages[at].tensor.data_ptr() == tensors[at].data_ptr() != 0
         }
+        written = {at for at, (a, b) in enumerate(zip(versions, self.versions, strict=True)) if a != b}
+        unannounced = set(filter(self._differs, self.compared - written - moved))
         found = [self._content_change(at, at in unannounced) for at in sorted(moved | written | unannounced)]
         for at, (now, then) in enumerate(zip(flags, self.flags, strict=True)):
             # A graph that the forward gave to a buffer must stay; one that a recomputation gave it must go.
@@ -102,33 +127,41 @@ class Tensors:
                 found.append(Change(path, then, now, partial(_set_flag, tensors[at], then)))
         return found
 
-    def again(self) -> Tensors:
-        # A large tensor that has been written to may be written to again: keep it, for this pass alone.
-        index = self.index
-        written = (at for at in index.dense_at if internals.version(index.all[at]) != self.versions[at])
-        large = tuple(
-            at for at in written if at not in self.copies and internals.local(index.all[at]) is not None
-        )
-        return Tensors(index, self.thorough, large)
+    def again(self, wanted: Container[int] = ()) -> Tensors:
+        """`wanted` has the ids of larger tensors that the coming pass is expected to write."""
+        present = Tensors(self.index, self.depth, self.watchlist, is_present=True)
+        for at in self.index.allowances:
+            tensor = self.index.all[at]
+            if at not in present.copies and (at in self.copies or id(tensor) in wanted):
+                copy = copies.NEEDED.hold(tensor) if internals.local(tensor) is not None else None
+                present.copies |= {} if copy is None else {at: copy}
+        return present
 
     def _differs(self, at: int) -> bool:
         tensor = self.index.all[at]
-        # Reading an accelerator's answer would stall it: restoring a few small buffers blindly is cheaper.
-        return not (self.thorough or tensor.is_cpu) or not _equal(_compact(tensor), self.copies[at])
+        if tensor.is_cpu or self.depth is Depth.WAITING:
+            return not copies.holds(self.copies[at], tensor)
+        return True  # It is known to be written, and asking the device would stall it.
 
     def _content_change(self, at: int, unannounced: bool) -> Change:
-        tensor, path = self.index.all[at], self.index.paths[at]
+        tensor, path, version = self.index.all[at], self.index.paths[at], self.versions[at]
         storage, copy = self.storages.get(at), self.copies.get(at)
-        is_written = unannounced or internals.version(tensor) != self.versions[at]
+        is_written = unannounced or internals.version(tensor) != version
         if path.aspect is Aspect.PARAMETER and copy is not None and is_written:
             path = path.seen_as(Aspect.BUFFER)
-        is_intact = storage is not None and (storage.untyped_storage().nbytes() > 0 or not storage.numel())
-        only_moved = is_intact and internals.version(tensor) == self.versions[at]
-        if copy is None and not only_moved:
-            return Change(path, Unkept(), tensor, None)
-        restore = partial(_rewrite, tensor, storage if is_intact else None, copy, self.versions[at])
-        unannounced = unannounced and not dict(self.index.copied)[at]
-        return Change(path, storage if copy is None else copy, tensor, restore, tensor, unannounced)
+        if storage is not None and storage.size and not storage.tensor.untyped_storage().nbytes():
+            storage = None  # Its owner has freed it.
+        is_moved = tensor.data_ptr() != self.pointers[self.index.dense_at.index(at)] if copy else True
+        source = copy if storage is not None or not is_moved or _fits(copy, tensor) else None
+        kept = source or (None if is_written else storage)
+        restore = None if kept is None else partial(_rewrite, tensor, storage, source, version)
+        then = Unkept(version) if kept is None else kept.tensor
+        peek = partial(internals.version, tensor)
+        return Change(path, then, tensor, restore, id(tensor), peek, in_tensor=True, unannounced=unannounced)
+
+
+def _fits(copy: Held | None, tensor: Tensor) -> bool:
+    return copy is not None and (copy.tensor.shape, copy.tensor.dtype) == (tensor.shape, tensor.dtype)
 
 
 class Inputs:
@@ -139,7 +172,7 @@ class Inputs:
 
     def changes(self) -> list[Change]:
         return [
-            Change(path, Unkept(), tensor, None)
+            Change(path, Unkept(version), tensor, None, id(tensor), in_tensor=True)
             for reference, version, path in self.watched
             if (tensor := internals.follow(reference)) is not None and internals.version(tensor) != version
         ]
@@ -149,6 +182,11 @@ class Inputs:
 
 
 class Unkept:
+    """Stands for a tensor's earlier contents, of which only the version is known."""
+
+    def __init__(self, version: int) -> None:
+        self.version = version
+
     def __repr__(self) -> str:
         return "its earlier contents (not kept)"
 
@@ -157,52 +195,26 @@ def is_input(tensor: Tensor, path: Path) -> bool:
     """Whether a positional tensor belongs to `Inputs`."""
     if path.root is not Root.ARGUMENT or internals.is_weight(tensor) or tensor.is_inference():
         return False
-    return tensor.requires_grad or not internals.is_dense(tensor) or _compact(tensor).nbytes > LARGEST_COPY
+    return (
+        tensor.requires_grad
+        or not internals.is_dense(tensor)
+        or without_repeats(tensor).nbytes > LARGEST_GUESS
+    )
 
 
-def _compact(tensor: Tensor) -> Tensor:
-    """`tensor` without the repetitions that `expand` made."""
-    if 0 in tensor.stride() and tensor.numel():
-        for dim, stride in enumerate(tensor.stride()):
-            tensor = tensor if stride else tensor.narrow(dim, 0, 1)
-    return tensor
-
-
-def _equal(a: Tensor, b: Tensor) -> bool:
-    def as_bytes(tensor: Tensor) -> Tensor:
-        flat = tensor.resolve_conj().resolve_neg().reshape(-1).contiguous()
-        return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
-
-    if a.shape != b.shape or a.dtype != b.dtype or a.device != b.device:
-        return False
-    return (a.element_size() > 1 and torch.equal(a, b)) or torch.equal(as_bytes(a), as_bytes(b))
-
-
-def _copy(tensor: Tensor, verify: bool) -> Tensor:
-    """A copy that all regions share while the tensor stays as it is: a mask is copied once, not per layer."""
-    key, mark = id(tensor), (internals.version(tensor), tensor.data_ptr())
-    known = _shared.get(key)
-    if (
-        known is not None
-        and known[1:3] == mark
-        and (not verify or (tensor.is_cpu and _equal(_compact(tensor), known[3])))
+def _rewrite(tensor: Tensor, storage: Held | None, copy: Held | None, version: int, _: object) -> None:
+    copies.forget(tensor)
+    if storage is not None and (storage.tensor.data_ptr(), storage.tensor.shape) != (
+        tensor.data_ptr(),
+        tensor.shape,
     ):
-        return known[3]
-    copy = _compact(tensor).clone()
-    _shared[key] = (weakref.ref(tensor, partial(_shared.pop, key)), *mark, copy)
-    return copy
-
-
-def _rewrite(tensor: Tensor, storage: Tensor | None, copy: Tensor | None, version: int, _: Any) -> None:
-    _shared.pop(id(tensor), None)
-    if storage is not None and (storage.data_ptr(), storage.shape) != (tensor.data_ptr(), tensor.shape):
-        tensor.data = storage
+        tensor.data = storage.tensor
     if copy is not None:
-        _compact(tensor.data).copy_(copy)
+        without_repeats(tensor.data).copy_(copy.tensor)
     internals.set_version(tensor, version)
 
 
-def _set_flag(tensor: Tensor, flag: bool, _: Any) -> None:
+def _set_flag(tensor: Tensor, flag: bool, _: object) -> None:
     if tensor.is_leaf:
         tensor.requires_grad_(flag)
     else:

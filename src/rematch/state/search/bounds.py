@@ -4,7 +4,6 @@ import io
 import logging
 import queue
 import threading
-import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -12,11 +11,11 @@ from typing import Any
 import torch
 
 from rematch._support.origin import is_platform_module
-from rematch.state.change import Path
 
 MOST_OBJECTS = 200_000
-MOST_ITEMS = 4096  # in one container, unless they are all numbers and strings
-MOST_PLAIN_ITEMS = 200_000
+MOST_ITEMS = 4096  # in one container
+MOST_PLAIN_ITEMS = 200_000  # in one that holds only numbers and strings, for a thorough snapshot
+MANY_MODULES = 64
 
 # Objects from these packages drive or record training, or move files. Rolling one back would corrupt its work.
 _DRIVERS = (
@@ -84,27 +83,3 @@ def is_service(attributes: dict[str, Any]) -> bool:
 def is_consumable(kind: type) -> bool:
     """Iterators and files: reading one moves it, and it cannot be moved back."""
     return issubclass(kind, Iterator | queue.Queue | queue.SimpleQueue)
-
-
-def _sketch(path: Path) -> str:
-    names = [link.step for link in path.chain() if isinstance(link.step, str)][:4]
-    return (
-        ".".join(([type(path.module).__name__] if path.module is not None else []) + names) or "an argument"
-    )
-
-
-def warn_too_long(container: Any, path: Path) -> None:
-    watched = "only what is appended to it" if isinstance(container, list) else "nothing inside it"
-    warnings.warn(
-        f"rematch: a checkpointed function reaches `{_sketch(path)}`, which holds more than {MOST_ITEMS:,} "
-        f"objects, so rematch restores {watched}. `rematch.exclude(it)` accepts that and ends this warning.",
-        RuntimeWarning,
-        stacklevel=1,
-    )
-
-
-def too_many(path: Path) -> RuntimeError:
-    return RuntimeError(
-        f"rematch: a checkpointed function reaches more than {MOST_OBJECTS:,} objects, the last through "
-        f"`{_sketch(path)}`. Pass that object to `rematch.exclude` if the function does not depend on its state."
-    )

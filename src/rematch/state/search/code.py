@@ -2,15 +2,22 @@
 
 import dis
 import functools
+import math
 from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
+
+_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+_NAMED = frozenset(dis.hasname + dis.hasfree)
 
 
 class Mentions(NamedTuple):
     globals: tuple[str, ...]
     imports: tuple[str, ...]
     names: frozenset[str]  # attributes, and strings that could name one
+    assigns: frozenset[str]  # names and keys that are assigned, and containers that are added to
+    reads: frozenset[str]  # names whose earlier value may be used
+    codes: tuple[int, ...]  # the ids of this code and of the functions defined inside it
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
@@ -21,20 +28,62 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
 
 
 @functools.lru_cache(maxsize=16384)
-def mentions(code: CodeType) -> Mentions:
+def _mentions(code: CodeType, _: int) -> Mentions:
     variables: dict[str, None] = {}
     imports: dict[str, None] = {}
     names: set[str] = set()
-    for part in _with_nested(code):
+    assigns: set[str] = set()
+    reads: set[str] = set()
+    parts = list(_with_nested(code))
+    for part in parts:
         names.update(const for const in part.co_consts if isinstance(const, str) and const.isidentifier())
-        for instruction in dis.get_instructions(part):
+        instructions = list(dis.get_instructions(part))
+        _sort_uses(instructions, assigns, reads)
+        for instruction in instructions:
             if instruction.opname.endswith("_GLOBAL"):
                 variables[instruction.argval] = None
             elif instruction.opname == "IMPORT_NAME":
                 imports.update(dict.fromkeys((instruction.argval.partition(".")[0], instruction.argval)))
             elif instruction.opcode in dis.hasname:
                 names.add(instruction.argval)
-    return Mentions(tuple(variables), tuple(imports), frozenset(names))
+    sets = map(frozenset, (names, assigns, reads))
+    return Mentions(
+        tuple(variables), tuple(imports), next(sets), next(sets), next(sets), tuple(map(id, parts))
+    )
+
+
+def mentions(code: CodeType) -> Mentions:
+    return _mentions(code, id(code))  # Code objects that are merely alike compare equal.
+
+
+def _sort_uses(instructions: list[dis.Instruction], assigns: set[str], reads: set[str]) -> None:
+    """A load is no read of an earlier value if every way to it leads through an assignment of its name."""
+    assigned_until: dict[str, float] = {}
+    targets: list[int] = []
+    for at, one in enumerate(instructions):
+        if one.opcode in _JUMPS:
+            targets.append(one.argval)
+        elif not isinstance(one.argval, str) or not (one.opcode in _NAMED or one.opname == "LOAD_CONST"):
+            continue
+        elif one.opname.startswith(("STORE", "DELETE")):
+            assigns.add(one.argval)
+            assigned_until[one.argval] = min((to for to in targets if to > one.offset), default=math.inf)
+        elif _only_adds(instructions[at + 1 : at + 4]):
+            assigns.add(one.argval)
+        elif one.opname not in ("LOAD_CLOSURE", "MAKE_CELL") and one.offset >= assigned_until.get(
+            one.argval, -1
+        ):
+            reads.add(one.argval)
+
+
+def _only_adds(following: list[dis.Instruction]) -> bool:
+    """Whether a value that these instructions follow is a key or container in `a[key] = ...` or `a.append(...)`."""
+    kinds = [one.opname for one in following]
+    return (
+        "STORE_SUBSCR" in kinds[:2]
+        or kinds[1:] == ["LOAD_ATTR", "STORE_SUBSCR"]
+        or any(one.opcode in dis.hasname and one.argval in ("append", "extend") for one in following[:1])
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -26,19 +26,12 @@ from rematch.state.change import ATOMS, MISSING, Aspect, Path, Root
 from rematch.state.kinds.references import References, contents, hook_path, named
 from rematch.state.search import bounds
 from rematch.state.search.code import mentions
-from rematch.state.search.walk import Walk, attributes_of, is_decorated, slots_of
+from rematch.state.search.names import ALWAYS, ANY_NAME, Names
+from rematch.state.search.walk import Sighting, Walk, attributes_of, is_decorated, slots_of
 
-# Methods that run without being named.
-_IMPLICIT = "call enter exit getattr getattribute setattr getitem setitem iter next len contains bool iadd"
-_ALWAYS = {
-    "forward",
-    "__torch_function__",
-    "__torch_dispatch__",
-    *(f"__{name}__" for name in _IMPLICIT.split()),
-}
 # Through these, code reads attributes that it does not name.
 _DYNAMIC = frozenset({"getattr", "vars", "__dict__", "asdict", "astuple"})
-_ANY_NAME = "*"
+_GRAD_MODE = frozenset({"is_grad_enabled", "requires_grad"})
 _CODE = (
     types.FunctionType,
     types.BuiltinFunctionType,
@@ -51,16 +44,21 @@ _CODE = (
 
 
 class Reach(Walk):
-    def __init__(self, roots: list[tuple[Any, Path]], restless: set[Hashable]) -> None:
-        super().__init__()
-        self.restless = restless
+    """The places behind some roots. It is kept for later calls while none of its references changes.
+
+    What changes from call to call, such as a counter, would make it stale at once. So the places marked in
+    `restless` are listed in `each_call` instead. Unless `is_deep`, a module's children are not entered.
+    """
+
+    def __init__(
+        self, roots: list[tuple[Any, Path]], restless: set[Hashable], names: Names, is_deep: bool
+    ) -> None:
+        super().__init__(names)
+        self.restless, self.is_deep = restless, is_deep
         self.each_call: dict[Hashable, Callable[[Walk], None]] = {}
-        self.is_used = True
-        self.reads_grad_mode = self.sharded = False
-        self.follows_change = False  # the last search from these roots went stale, and no call has heard yet
-        # Where libraries keep their functions. Patching one is rare, so only checked calls look.
+        self.modules: set[int] = set()
+        # Where libraries keep their functions. Patching one is rare, so only thorough snapshots look.
         self.definitions = References()
-        self.names = set(_ALWAYS)
         self.waiting: dict[str, list[Callable[[], None]]] = {}
         self.watched: set[tuple[int, Any]] = set()
         self.classes: set[int] = set()
@@ -76,7 +74,7 @@ class Reach(Walk):
             scratch.clear()
 
     def when_named(self, name: Any, action: Callable[[], None]) -> None:
-        if name in self.names:
+        if name in self.names.mentioned:
             action()
         else:
             self.waiting.setdefault(name, []).append(action)
@@ -98,45 +96,29 @@ class Reach(Walk):
                 self.entry(scope, name, path, owner)
         return value
 
-    # What changes from call to call, such as a counter, would make each search stale at once. Such
-    # places are left to the call's own walk.
+    def defer(self, mark: Hashable, visit: Callable[[Walk], None], always: bool = False) -> bool:
+        if always or mark in self.restless:
+            self.each_call[mark] = visit
+            return True
+        return False
 
-    def entry(
-        self, mapping: dict[Any, Any], key: Any, path: Path, owner: type | None = None, follow: bool = True
-    ) -> None:
-        if (id(mapping), key) in self.restless:
-            names = self.names
-            self.each_call[id(mapping), key] = lambda walk: walk.entry(
-                mapping, key, path, owner, follow or key in names
-            )
-        else:
-            super().entry(mapping, key, path, owner, follow)
-            if not follow:
-                self.when_named(key, functools.partial(self.push, mapping[key], path))
+    def _unfollowed(self, mapping: dict[str, Any], key: str, path: Path) -> None:
+        """Watch a reference, and look behind it only if some code mentions its name."""
+        mentioned = self.names.mentioned
+        if not self.defer(
+            (id(mapping), key), lambda walk: walk.add_entry(mapping, key, path, follow=key in mentioned)
+        ):
+            self.add_entry(mapping, key, path, follow=False)
+            self.when_named(key, functools.partial(self.push, mapping[key], path))
 
-    def cell(self, cell: types.CellType, name: str, by_user: bool = True) -> None:
-        if id(cell) in self.restless:
-            self.each_call[id(cell)] = lambda walk: walk.cell(cell, name)
-        elif not by_user and _is_definition(value := contents(cell)):
+    def cell(self, cell: types.CellType, name: str, by_user: bool) -> None:
+        if self.defer(id(cell), lambda walk: walk.add_cell(cell, name)):
+            return
+        if not by_user and _is_definition(value := contents(cell)):
             self.definitions.add_cell(cell, name, value)
             self.push(value, Path(Root.OUTER, name))
         else:
-            super().cell(cell, name)
-
-    def sequence(self, value: Any, path: Path) -> None:
-        if id(value) in self.restless:
-            self.each_call[id(value)] = lambda walk: walk.push(value, path)
-        else:
-            super().sequence(value, path)
-
-    def mapping(self, value: dict[Any, Any], path: Path) -> None:
-        if id(value) in self.restless:
-            self.each_call[id(value)] = lambda walk: walk.push(value, path)
-        else:
-            super().mapping(value, path)
-
-    def variable(self, value: Any, path: Path) -> None:
-        self.each_call[id(value)] = lambda walk: walk.variable(value, path)
+            self.add_cell(cell, name)
 
     def function(self, value: types.FunctionType, path: Path) -> None:
         self.open_function(value, path)
@@ -146,12 +128,13 @@ class Reach(Walk):
     def code(self, function: types.FunctionType, path: Path) -> None:
         used, scope = mentions(function.__code__), function.__globals__
         by_user = of_file(function.__code__.co_filename) is Origin.USER
-        new = used.names - self.names
-        if by_user:
-            self.reads_grad_mode |= "is_grad_enabled" in used.names
-            if not _DYNAMIC.isdisjoint((*used.names, *used.globals)):
-                new |= {_ANY_NAME}
-        self.names |= new
+        new = used.names - self.names.mentioned
+        if by_user and not _GRAD_MODE.isdisjoint(used.names & used.reads):
+            self.sighted |= Sighting.GRAD_MODE
+        if by_user and not _DYNAMIC.isdisjoint((*used.names, *used.globals)):
+            new |= {ANY_NAME}
+        self.names.add(used)
+        self.names.mentioned |= new
         for name in sorted(new & self.waiting.keys()):
             for action in self.waiting.pop(name):
                 action()
@@ -184,20 +167,25 @@ class Reach(Walk):
                 self.binding(scope, name, Path(Root.OUTER, f"{title}.{name}"), by_user)
         return found
 
-    def package(self, value: Any, path: Path) -> None:
+    def package(self, value: types.ModuleType, path: Path) -> None:
         scope = attributes_of(value)
         if not is_platform_module(scope.get("__name__")) or scope["__name__"].endswith("random"):
             for name in list(scope):
                 self.when_named(name, functools.partial(self._members, value, {name}, False))  # type: ignore[arg-type]
 
-    def cls(self, value: Any, path: Path) -> None:
+    def cls(self, value: type, path: Path) -> None:
         self._class(value)
         if not issubclass(value, nn.Module) and not bounds.is_opaque(value):  # The region may build one.
             self.push(next((vars(b)["__init__"] for b in value.__mro__ if "__init__" in vars(b)), None), path)
 
     def _class(self, kind: type) -> None:
         for base in kind.__mro__:
-            if id(base) in self.classes or id(base) in bounds.excluded or bounds.is_driver(base.__module__):
+            if (
+                base in Tensor.__mro__
+                or id(base) in self.classes
+                or id(base) in bounds.excluded
+                or bounds.is_driver(base.__module__)
+            ):
                 continue
             self.classes.add(id(base))
             scope, path = gc.get_referents(vars(base))[0], Path(Root.OUTER, base.__name__)
@@ -208,28 +196,30 @@ class Reach(Walk):
             by_user = (
                 of_file(getattr(sys.modules.get(base.__module__), "__file__", None) or "") is Origin.USER
             )
-            (self.references if by_user else self.definitions).add_scope(scope, named(path, self.names), base)
+            (self.references if by_user else self.definitions).add_scope(
+                scope, named(path, self.names.mentioned), base
+            )
             for name in scope:
-                if name in _ALWAYS or not name.startswith("__"):
+                if name in ALWAYS or not name.startswith("__"):
                     self.when_named(
                         name,
                         functools.partial(self.binding, scope, name, path.attribute(name), by_user, base),
                     )
 
-    def instance(self, value: Any, path: Path) -> None:
+    def attributes(self, value: Any, path: Path) -> None:
         self._class(type(value))
         self._attributes(attributes_of(value), path)
         for name, slot in slots_of(value):
             self.when_named(name, functools.partial(self.slot, value, slot, path.attribute(name)))
 
     def _attributes(self, attributes: dict[str, Any], path: Path) -> None:
-        self.references.add_scope(attributes, named(path, self.names))
+        self.references.add_scope(attributes, named(path, self.names.mentioned))
         is_plain = not bounds.is_service(attributes)
         for name, item in list(attributes.items()):
             watch = functools.partial(self._attribute, attributes, name, path.attribute(name))
             self.when_named(name, watch)
             if is_plain and type(item) in ATOMS:
-                self.when_named(_ANY_NAME, watch)
+                self.when_named(ANY_NAME, watch)
 
     def _attribute(self, attributes: dict[str, Any], name: str, path: Path) -> None:
         if (id(attributes), name) not in self.watched:
@@ -238,8 +228,11 @@ class Reach(Walk):
 
     def module(self, value: nn.Module, path: Path) -> None:
         path, attributes = Path(Root.MODULE, weakref.ref(value)), attributes_of(value)
-        self.compiled |= internals.is_compiled(value) or type(value).__name__ == "OptimizedModule"
-        self.sharded |= internals.is_sharded(value)
+        self.modules.add(id(value))
+        if internals.is_compiled(value) or type(value).__name__ == "OptimizedModule":
+            self.sighted |= Sighting.COMPILED
+        if internals.is_sharded(value):
+            self.sighted |= Sighting.FSDP
         has_hooks = any(attributes.get(name) for name in internals.HOOKS)
         for name in internals.HOOKS + internals.HOOK_OPTIONS * has_hooks:
             self._hooks(attributes.get(name, {}), path, name.strip("_").replace("_", " "))
@@ -252,7 +245,8 @@ class Reach(Walk):
         self._class(type(value))
         self._registry(attributes.get(internals.BUFFERS, {}), path, Aspect.BUFFER)
         parameters = attributes.get(internals.PARAMETERS, {})
-        self.zero3 |= any(is_zero3(weight) for weight in parameters.values() if weight is not None)
+        if any(is_zero3(weight) for weight in parameters.values() if weight is not None):
+            self.sighted |= Sighting.ZERO3
         if not internals.is_sharded(value) and not any(map(is_sharded, parameters.values())):
             self._registry(parameters, path, Aspect.PARAMETER)
         self.references.add_scope(
@@ -262,8 +256,8 @@ class Reach(Walk):
         for name, item in list(attributes.items()):
             if name in internals.INTERNALS or is_sharded(item):
                 continue
-            follow = is_torch or isinstance(item, Tensor) or callable(item)
-            self.entry(attributes, name, path.attribute(name), follow=follow)
+            watch = self.entry if is_torch or isinstance(item, Tensor) or callable(item) else self._unfollowed
+            watch(attributes, name, path.attribute(name))
         for name, slot in slots_of(value):
             self.slot(value, slot, path.attribute(name))
         if cache := internals.parametrization_cache(value):
@@ -272,7 +266,7 @@ class Reach(Walk):
 
     def _scripted(self, module: nn.Module, path: Path) -> None:
         """TorchScript keeps a module's members in C++, where only its tensors and its mode can be watched."""
-        self.scripted = True
+        self.sighted |= Sighting.SCRIPTED
         for members, aspect in (
             (module.named_children(), Aspect.VALUE),
             (module.named_buffers(recurse=False), Aspect.BUFFER),
@@ -289,7 +283,10 @@ class Reach(Walk):
             registry, lambda name, item: None if is_sharded(item) else path.attribute(name, aspect)
         )
         for name in list(registry):
-            self.entry(registry, name, path.attribute(name, aspect))
+            if aspect is Aspect.VALUE and not self.is_deep:
+                self.add_entry(registry, name, path.attribute(name), follow=False)
+            else:
+                self.entry(registry, name, path.attribute(name, aspect))
 
     def _hooks(self, hooks: dict[int, Any], path: Path, name: str) -> None:
         path_of = hook_path(path, name, _is_observer)

@@ -1,31 +1,31 @@
-"""Finding the data that a call is handed: its arguments, partials and closures.
-
-This walk runs at every call, so it stops at what outlives the call (modules, classes, the code of
-functions) and lists those as roots. `reach.py` goes on from the roots, and its result is cached.
-"""
+"""Visiting values and listing the places in them. `handed.py` and `reach.py` each make one such walk."""
 
 from __future__ import annotations
 
+import abc
 import contextvars
+import enum
 import functools
 import sys
 import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Tensor, nn
 
-from rematch._support.origin import Origin, of_file
+from rematch._support.origin import Origin, is_platform_module, of_file
 from rematch._torch import modules as module_internals
-from rematch._torch.tensors import is_sharded, is_zero3
+from rematch._torch.tensors import is_dense, is_sharded, is_weight, is_zero3
 from rematch.state.change import ATOMS, MISSING, Path, Root
 from rematch.state.kinds import streams, values
-from rematch.state.kinds.references import Detached, Place, References, contents, named
-from rematch.state.kinds.tensors import LARGEST_COPY, TensorIndex, is_input
+from rematch.state.kinds.copies import LARGEST_GUESS, SMALL
+from rematch.state.kinds.references import Detached, Place, References, Unheld, contents
+from rematch.state.kinds.tensors import TensorIndex
 from rematch.state.search import bounds
+from rematch.state.search.names import Names
 
 _VISITORS = (
     (Tensor, "tensor"),
@@ -54,8 +54,26 @@ def _visitor_name(kind: type) -> str:
     return name or ("opaque" if bounds.is_opaque(kind) else "instance")
 
 
-class Walk:
-    def __init__(self) -> None:
+class Sighting(enum.Flag):
+    """What a walk has met that changes how a region must be treated."""
+
+    NOTHING = 0
+    COMPILED = enum.auto()
+    SCRIPTED = enum.auto()
+    FSDP = enum.auto()
+    ZERO3 = enum.auto()
+    GRAD_MODE = enum.auto()  # the user's code asks whether gradients are on
+    TOO_MUCH = enum.auto()  # the walk ended at one of its bounds
+
+
+class Walk(abc.ABC):
+    """A breadth-first visit that runs none of the user's code and lists each place once.
+
+    What a subclass decides is how far to go at modules, classes, code and objects.
+    """
+
+    def __init__(self, names: Names) -> None:
+        self.names, self.sighted = names, Sighting.NOTHING
         self.references = References()
         self.tensors = TensorIndex()
         self.inputs: list[tuple[Tensor, Path]] = []
@@ -64,23 +82,10 @@ class Walk:
         self.locals: list[tuple[Any, Path]] = []
         self.variables: dict[str, Path] = {}  # where each context variable was found, by its own name
         self.consumables: list[tuple[str, Path]] = []
-        self.roots: list[tuple[Any, Path]] = []
-        self.compiled = self.scripted = self.zero3 = False
+        self.tables: list[tuple[Any, Path]] = []  # containers too long to look into at every call
+        self.large: list[Path] = []  # where it holds a large tensor
         self.seen: set[int] = set()
         self.todo: deque[tuple[Any, Path]] = deque()
-
-    def add_call(self, fn: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
-        self.push(fn, Path(Root.OUTER, "self"))
-        bound = len(fn.args) if type(fn) is functools.partial else 0
-        callee = fn.func if bound else fn
-        for index, arg in enumerate(args, bound):
-            if type(arg) not in ATOMS:
-                path = Path(Root.ARGUMENT, (callee, index))
-                if isinstance(arg, Tensor) and is_input(arg, path):
-                    self.inputs.append((arg, path))
-                else:
-                    self.push(arg, path)
-        self._keywords(kwargs)
 
     def push(self, value: Any, path: Path) -> None:
         if type(value) not in ATOMS and id(value) not in self.seen and id(value) not in bounds.excluded:
@@ -92,27 +97,34 @@ class Walk:
         while todo:
             value, path = todo.popleft()
             if len(self.seen) > bounds.MOST_OBJECTS:
-                raise bounds.too_many(path)
+                self.sighted |= Sighting.TOO_MUCH
+                todo.clear()
+                return
             kind = type(value)
             name = visitor_names.get(kind) or visitor_names.setdefault(kind, _visitor_name(kind))
             getattr(self, name)(value, path)
 
     def keep(self, value: Any, path: Path) -> Any:
         """Follow `value`, and return what a snapshot should hold for it."""
-        if path.root is not Root.ARGUMENT and issubclass(type(value), Tensor) and not value.is_leaf:
-            stand_in = Detached(value)
-            self.push(stand_in.values, path)
-            return stand_in
+        if path.root is not Root.ARGUMENT and issubclass(type(value), Tensor) and not is_weight(value):
+            if is_dense(value) and value.nbytes > SMALL:
+                if self.names.is_output(path):
+                    return Unheld(value)
+                self.large.append(path)
+            if not value.is_leaf:
+                stand_in = Detached(value)
+                self.push(stand_in.values, path)
+                return stand_in
         self.push(value, path)
         return value
 
-    def entry(
+    def add_entry(
         self, mapping: dict[Any, Any], key: Any, path: Path, owner: type | None = None, follow: bool = True
     ) -> None:
         value = dict.get(mapping, key, MISSING)
         self.references.add_entry(mapping, key, self.keep(value, path) if follow else value, path, owner)
 
-    def cell(self, cell: types.CellType, name: str, by_user: bool = True) -> None:
+    def add_cell(self, cell: types.CellType, name: str) -> None:
         value = contents(cell)
         kept = value if type(value) in ATOMS else self.keep(value, Path(Root.OUTER, name))
         self.references.add_cell(cell, name, kept)
@@ -120,40 +132,59 @@ class Walk:
     def place(self, read: Callable[[], Any], write: Callable[[Any], object], path: Path) -> None:
         self.references.add_place(Place(read, write, path), self.keep(read(), path))
 
-    def _keywords(self, kwargs: dict[str, Any]) -> None:
+    def keywords(self, kwargs: dict[str, Any]) -> None:
         for name, value in kwargs.items():
             if type(value) not in ATOMS:
                 self.push(value, Path(Root.ARGUMENT, name))
 
+    @abc.abstractmethod
+    def defer(self, mark: Hashable, visit: Callable[[Walk], None], always: bool = False) -> bool:
+        """Whether the place with this mark is left to each call's own walk, which then runs `visit`."""
+
+    @abc.abstractmethod
+    def cell(self, cell: types.CellType, name: str, by_user: bool) -> None: ...
+
+    @abc.abstractmethod
+    def attributes(self, value: Any, path: Path) -> None:
+        """Watch what an object, a tensor or a container's subclass has as attributes."""
+
+    @abc.abstractmethod
+    def code(self, function: types.FunctionType, path: Path) -> None: ...
+
     # One visitor for each sort of value.
 
-    def module(self, value: Any, path: Path) -> None:
-        self.roots.append((value, path))
+    @abc.abstractmethod
+    def module(self, value: nn.Module, path: Path) -> None: ...
 
-    def cls(self, value: Any, path: Path) -> None:
-        self.roots.append((value, path))
+    @abc.abstractmethod
+    def cls(self, value: type, path: Path) -> None: ...
 
-    def package(self, value: Any, path: Path) -> None:
-        self.roots.append((value, path))
+    @abc.abstractmethod
+    def package(self, value: types.ModuleType, path: Path) -> None: ...
 
-    def code(self, function: types.FunctionType, path: Path) -> None:
-        self.roots.append((function, path))
+    @abc.abstractmethod
+    def function(self, value: types.FunctionType, path: Path) -> None: ...
+
+    def instance(self, value: Any, path: Path) -> None:
+        self.attributes(value, path)
 
     def tensor(self, value: Tensor, path: Path) -> None:
-        if is_sharded(value):
-            self.zero3 |= is_zero3(value)
-        else:
+        if not is_sharded(value):
             self.tensors.add(value, path)
+            self.attributes(value, path)
+        elif is_zero3(value):
+            self.sighted |= Sighting.ZERO3
 
     def stream(self, value: Any, path: Path) -> None:
         self.streams.append(streams.stream(value, path))
 
     def array(self, value: Any, path: Path) -> None:
-        if value.nbytes <= LARGEST_COPY and value.flags.writeable and not value.dtype.hasobject:
+        if value.nbytes <= LARGEST_GUESS and value.flags.writeable and not value.dtype.hasobject:
             self.arrays.append(values.array(value, path))
 
     def opaque(self, value: Any, path: Path) -> None:
-        self.scripted |= module_internals.is_scripted(type(value))
+        if module_internals.is_scripted(type(value)):
+            self.sighted |= Sighting.SCRIPTED
         self.push(module_internals.python_behind(value), path)
         if bounds.is_consumable(type(value)):
             self.consumables.append((type(value).__name__, path))
@@ -162,7 +193,7 @@ class Walk:
         self.push(value.func, path)
         for index, arg in enumerate(value.args):
             self.push(arg, Path(Root.ARGUMENT, (value.func, index)) if path.root is not Root.MODULE else path)
-        self._keywords(value.keywords)
+        self.keywords(value.keywords)
 
     def method(self, value: Any, path: Path) -> None:
         if not isinstance(value.__self__, types.ModuleType):
@@ -175,17 +206,12 @@ class Walk:
         for name in ("__func__", "fget", "fset", "func"):
             self.push(getattr(value, name, None), path)
 
-    def function(self, value: types.FunctionType, path: Path) -> None:
-        if is_decorated(value):
-            self.roots.append((value, path))
-        else:
-            self.open_function(value, path)
-
     def open_function(self, value: types.FunctionType, path: Path) -> None:
         code, cells = value.__code__, value.__closure__
         origin = of_file(code.co_filename)
         if origin is Origin.PLATFORM or bounds.is_driver(value.__module__):
-            self.compiled |= module_internals.is_compiled(value)
+            if module_internals.is_compiled(value):
+                self.sighted |= Sighting.COMPILED
             self._look_through(dict(zip(code.co_freevars, map(contents, cells or ()), strict=True)), path)
             return
         for name, cell in zip(code.co_freevars, cells or (), strict=True):
@@ -204,54 +230,48 @@ class Walk:
         if closure.keys() == {"start", "end", "functions"}:  # one segment of `checkpoint_sequential`
             closure = dict(enumerate(closure["functions"][closure["start"] : closure["end"] + 1]))  # type: ignore[arg-type]
         if type(closure.get("kwargs")) is dict:
-            self._keywords(closure["kwargs"])
+            self.keywords(closure["kwargs"])
         for value in closure.values():
             if callable(value) and not isinstance(value, type):
                 self.push(value, path)
 
     def fixed(self, value: Any, path: Path) -> None:
-        if self._fits(value, value, path):
+        if len(value) <= bounds.MOST_ITEMS and not ATOMS.issuperset(map(type, value)):
             for index, item in enumerate(value):
-                if type(item) not in ATOMS:
-                    self.push(item, path.item(index))
+                self.push(item, path.item(index))
 
     def sequence(self, value: Any, path: Path) -> None:
-        if self._fits(value, value, path):
+        if self._is_watched_whole(value, path):
             items = tuple(value)
             if not ATOMS.issuperset(map(type, items)):
                 items = tuple(self.keep(item, path.item(index)) for index, item in enumerate(items))
             self.references.add_sequence(value, items, path)
-        elif isinstance(value, list):
-            self.references.add_log(value, len(value), path)
 
     def mapping(self, value: dict[Any, Any], path: Path) -> None:
-        if self._fits(value, dict.values(value), path):
+        if not self._is_watched_whole(value, path):
+            return
+        if ATOMS.issuperset(map(type, dict.values(value))):
+            self.references.add_plain_items(value, path)
+        else:
             self.references.add_scope(value, lambda key, _: path.item(key))
             for key in self.references.scopes[-1].keys:
                 self.entry(value, key, path.item(key))
 
-    def _fits(self, container: Any, items: Any, path: Path) -> bool:
-        size = len(container)
-        if size <= bounds.MOST_ITEMS or (
-            size <= bounds.MOST_PLAIN_ITEMS and ATOMS.issuperset(map(type, items))
-        ):
+    def _is_watched_whole(self, container: Any, path: Path) -> bool:
+        if self.defer(id(container), lambda walk: walk.push(container, path)):
+            return False
+        if not is_platform_module(type(container).__module__):
+            self.attributes(container, path)
+        if len(container) <= bounds.MOST_ITEMS:
             return True
-        bounds.warn_too_long(container, path)
+        if isinstance(container, list):
+            self.references.add_log(container, len(container), path)
+        self.tables.append((container, path))
         return False
 
-    def instance(self, value: Any, path: Path) -> None:
-        """An argument was handed to the region, so all of it is watched. Anything else is a root."""
-        attributes = attributes_of(value)
-        is_handed = path.root is not Root.OUTER or not type(value).__weakrefoffset__
-        if not is_handed or (type(value).__weakrefoffset__ and bounds.is_service(attributes)):
-            self.roots.append((value, path))
-        elif not bounds.is_service(attributes):
-            self.push(type(value), path)
-            self.references.add_scope(attributes, named(path, None))
-            for name in self.references.scopes[-1].keys:
-                self.entry(attributes, name, path.attribute(name))
-            for name, slot in slots_of(value):
-                self.slot(value, slot, path.attribute(name))
+    def entry(self, mapping: dict[Any, Any], key: Any, path: Path, owner: type | None = None) -> None:
+        if not self.defer((id(mapping), key), lambda walk: walk.add_entry(mapping, key, path, owner)):
+            self.add_entry(mapping, key, path, owner)
 
     def slot(self, value: Any, slot: Any, path: Path) -> None:
         self.place(
@@ -260,6 +280,8 @@ class Walk:
 
     def variable(self, variable: Any, path: Path) -> None:
         """Watch what a context variable or a thread-local holds in this thread, at this call."""
+        if self.defer(id(variable), lambda walk: walk.variable(variable, path), always=True):
+            return
         if isinstance(variable, contextvars.ContextVar):
             self.variables[variable.name] = path
             self.push(variable.get(None), Path(Root.AMBIENT, variable.name))

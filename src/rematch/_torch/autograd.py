@@ -1,0 +1,51 @@
+"""What autograd is doing just now, and how its graph hangs together."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import torch
+
+from rematch._support.patching import replace
+
+_C: Any = torch._C
+backward_id: Callable[[], int] = _C._current_graph_task_id
+current_node: Callable[[], Any] = _C._current_autograd_node
+nodes_made: Callable[[], int] = _C._autograd._get_sequence_nr
+keeps_graph: Callable[[], bool] = getattr(_C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
+FunctionContext: Any = torch.autograd.function.BackwardCFunction
+
+
+def node_number(node: Any) -> int | None:
+    """A node's place in the count of `nodes_made`, where this torch tells it."""
+    read = getattr(node, "_sequence_nr", None)
+    return None if read is None else int(read())
+
+
+def when_backward_ends(action: Callable[[], object]) -> None:
+    """Run `action` once the running backward pass is over, or now if there is none."""
+    if backward_id() < 0:
+        action()
+    else:
+        variable: Any = torch.autograd.Variable
+        variable._execution_engine.queue_callback(action)
+
+
+def is_custom(node: Any) -> bool:
+    """Whether a backward node is hand-written, in Python or C++."""
+    return isinstance(node, FunctionContext) or "CppNode" in node.name()
+
+
+def observe_backward(undo: ExitStack, around: Callable[[Any, Any], AbstractContextManager[Any]]) -> None:
+    """Run every `backward` and `autograd.grad` inside `around(outputs, inputs)`."""
+    variable = torch.autograd.Variable
+    stock: Any = variable._execution_engine
+
+    class Observed(_C._ImperativeEngine):
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            with around(
+                args[0] if args else kwargs["tensors"], args[4] if args[4:] else kwargs.get("inputs")
+            ):
+                return stock.run_backward(*args, **kwargs)
+
+    replace(undo, variable, "_execution_engine", Observed())

@@ -1,0 +1,39 @@
+"""What the process groups are doing just now."""
+
+import os
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def rank() -> int:
+    if is_distributed():
+        return dist.get_rank()
+    given = os.environ.get("RANK", "")
+    return int(given) if given.isdigit() else 0
+
+
+def collectives_issued() -> int:
+    """A number that grows with each collective that this rank issues."""
+    total = 0
+    if is_distributed():
+        for group in list(dist.distributed_c10d._world.pg_map):
+            try:
+                total += group._get_sequence_number_for_group()  # type: ignore[attr-defined,unused-ignore]
+            except (RuntimeError, AttributeError):
+                continue  # A backend that keeps no count: `is_collective` still guards experiments.
+    return total
+
+
+def ddp_searches_for_unused_parameters() -> bool:
+    """Whether the forward that is running belongs to a DDP model that marks parameters outside its graph."""
+    model: Any = getattr(DistributedDataParallel, "_active_ddp_module", None)
+    return (
+        bool(model and model.find_unused_parameters and model.require_backward_grad_sync)
+        and not model.static_graph
+    )

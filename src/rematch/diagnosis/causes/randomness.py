@@ -1,0 +1,59 @@
+"""`randomness`: the region draws from a random stream that checkpointing does not replay."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rematch._support.origin import Origin
+from rematch.diagnosis.describe import locate
+from rematch.diagnosis.describe.blame import Advice, Suspect
+from rematch.diagnosis.describe.evidence import Evidence, region_name, whereabouts
+from rematch.diagnosis.op_trace import OpTrace
+from rematch.recompute.region import Region
+from rematch.report.finding import Cause, Finding
+from rematch.state.kinds.streams import NOT_PRESERVED
+
+_LIBRARY_DROPS_RNG = (
+    "a library passes this: turn its checkpointing off and use the model's own "
+    "(`gradient_checkpointing_enable()` in transformers) or torch's `apply_activation_checkpointing`"
+)
+
+
+def advise(suspect: Suspect, region: Region) -> Advice:
+    name, block = suspect.name, suspect.block
+    if name != NOT_PRESERVED:
+        return Advice(
+            f"`{block}` draws from `{name}`, a random stream that checkpointing does not replay",
+            "draw the numbers before the checkpointed call and pass them in, or use torch's default generator",
+        )
+    passed = whereabouts(region).passing("preserve_rng_state")
+    is_users = passed is None or passed.origin is Origin.USER
+    return Advice(
+        f"`{block}` draws other random numbers when it is recomputed, because of `{name}`",
+        "pass `preserve_rng_state=True`, which is the default" if is_users else _LIBRARY_DROPS_RNG,
+        ((passed, "turned off here"),),
+    )
+
+
+def skipped_draw(
+    evidence: Evidence, kept_ops: Sequence[Any], trace: OpTrace, **fields: Any
+) -> Finding | None:
+    """A selective checkpoint that keeps one random op's result shifts the stream for those after it."""
+    drawing = next(
+        (op for op in kept_ops if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())), None
+    )
+    if drawing is None:
+        return None
+    name, block = drawing.__name__.partition(".")[0], region_name(evidence.lab.region)
+    drawn = next((op.stack for op in trace.ops if op.name == name), None)
+    return evidence.finding(
+        Cause.RANDOMNESS,
+        name,
+        f"the recomputation of `{block}` skips `{name}`, so the random ops after it draw other numbers",
+        f"have the selective checkpoint's policy recompute `{name}`, or keep every random op",
+        [(locate.innermost(drawn), "drawn in the forward alone")],
+        **fields,
+    )

@@ -1,0 +1,238 @@
+"""`reentrant`: gradients that a forward without grad loses, and backward passes that it cannot serve.
+
+Only top-level tensor outputs of such a forward are joined to the graph. Any other tensor that leaves the region
+gets a tripwire, so that it is reported only if backward really sends it a gradient: a statistic that is merely
+logged loses nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rematch._torch import autograd, checkpointing, compiler, distributed
+from rematch.diagnosis.describe import locate
+from rematch.diagnosis.describe.evidence import Evidence, first_line, region_name, whereabouts
+from rematch.diagnosis.describe.naming import path_text
+from rematch.diagnosis.experiments import Lab
+from rematch.diagnosis.lead import Explanation, Lead
+from rematch.diagnosis.tripwires import lacks_input_with_grad, leaving, wire
+from rematch.diagnosis.writers import Writers
+from rematch.engines.torch_reentrant import region_of
+from rematch.recompute.attempt import Attempt
+from rematch.recompute.call import top_level
+from rematch.recompute.region import Region
+from rematch.recompute.remedy import Conditions
+from rematch.recompute.site import Habit
+from rematch.report.finding import Cause, Finding, Gradients
+from rematch.state.change import Label, Path
+from rematch.state.search.walk import Sighting
+
+KEY = Cause.REENTRANT.value
+Alarm = Callable[[Lead], None]
+
+_NO_GRAD = "cannot serve `torch.autograd.grad` or `backward(inputs=...)`"
+_HIDES = "hides the block's parameters from DDP, which then sees their gradients arrive twice"
+_ENDLESS = "returns an activation that is not one of its inputs, so its backward calls itself without end"
+_REFUSALS = {
+    "incompatible with .grad()": _NO_GRAD,
+    "not compatible with .grad()": _NO_GRAD,
+    "ready only once": _HIDES,
+    "backward through the graph a second time": "runs its own backward into a graph that the block shares with others",
+    "none of output has requires_grad": "finds no output to send a gradient through",
+}
+
+
+class Scene(NamedTuple):
+    """Enough of a region for a finding that is made after the region is gone."""
+
+    where: locate.Whereabouts
+    can_convert: bool
+
+    @classmethod
+    def of(cls, region: Region) -> Scene:
+        return cls(whereabouts(region), can_convert(region.state.sighted))
+
+    def finding(self, detail: str, headline: str, gradients: Gradients, proof: str) -> Finding:
+        return Finding(
+            Cause.REENTRANT,
+            f"use_reentrant=True ({detail})" if detail else "use_reentrant=True",
+            f"reentrant checkpointing of `{self.where.name or 'this function'}` {headline}",
+            "set `use_reentrant=False`",
+            module=self.where.name,
+            locations=locate.locations([], self.where),
+            confirmed=True,
+            gradients=gradients,
+            repaired_by_run=self.can_convert,
+            notes=[f"confirmed: {proof}"],
+            _key=KEY,
+        )
+
+    def lead(self, detail: str, headline: str, gradients: Gradients, proof: str) -> Lead:
+        return Lead(KEY, partial(self.finding, detail, headline, gradients, proof))
+
+
+def can_convert(sighted: Sighting) -> bool:
+    """ZeRO-3 frees frozen weights that a forward with grad would hold. And a compiled function that cannot be
+    kept on one graph may pick another, which only a recomputation with its own graph tolerates.
+    """
+    return Sighting.ZERO3 not in sighted and (compiler.CAN_PIN_GRAPHS or Sighting.COMPILED not in sighted)
+
+
+def refusal(scene: Scene, error: BaseException, shares_graph: bool) -> Finding | None:
+    """The finding for an error that backward raised, if reentrant mode is behind it."""
+    for words, headline in _REFUSALS.items():
+        if words in str(error) and (shares_graph or "second time" not in words):
+            return scene.finding("", headline, "raises", f"backward raised {first_line(error)}")
+    return None
+
+
+def served_grad(region: Region) -> Lead | None:
+    """For a converted call that is being recomputed."""
+    if checkpointing.reentrant_backward_works():
+        return None
+    return Scene.of(region).lead("", _NO_GRAD, "raises", "such a backward reached it")
+
+
+def bypassed(outputs: Sequence[Any], inputs: Sequence[Any]) -> Finding | None:
+    """Autograd does not know that a reentrant node leads to weights, so a backward to these alone skips it."""
+    wanted, seen = set(map(id, inputs)), set()
+    todo = [getattr(output, "grad_fn", None) for output in outputs]
+    while todo:
+        node = todo.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        todo += [following for following, _ in node.next_functions]
+        if (region := region_of(node)) and not wanted.isdisjoint(region.state.tensor_paths()):
+            proof = "backward was asked for the gradient of a weight that the block hides from autograd"
+            return Scene.of(region).finding("", _NO_GRAD, "missing", proof)
+    return None
+
+
+def endless(region: Region, output: Any) -> Finding | None:
+    """Autograd hangs a returned tensor on the checkpoint's node, also one that the function only passed on."""
+    node = autograd.current_node()
+    if node is None or not any(tensor.grad_fn is node for tensor in top_level(output)):
+        return None
+    return Scene.of(region).finding(
+        "", _ENDLESS, "raises", "the recomputed output leads back to the checkpoint"
+    )
+
+
+def grad_mode(lab: Lab, failed: Attempt) -> Explanation | None:
+    """Code that keeps another path for inference takes it in a forward without grad."""
+    as_forward = Conditions(lab.changes, context=torch.no_grad)
+    if lab.region.call.traits.forward_has_grad or not lab.matches(as_forward):
+        return None
+    evidence = Evidence(lab, failed, lab.trace(as_forward), lab.trace(Conditions(lab.changes)))
+    reader = locate.mentioning(evidence.forward.lines, ["is_grad_enabled", "requires_grad"])
+    finding = evidence.finding(
+        Cause.REENTRANT,
+        "use_reentrant=True (torch.is_grad_enabled)",
+        f"reentrant checkpointing runs the forward of `{region_name(lab.region)}` without gradients, "
+        "and it then computes something else",
+        "set `use_reentrant=False`",
+        [(reader or locate.innermost(evidence.stack), "the passes part here")],
+        confirmed=True,
+        repaired_by_run=can_convert(lab.region.state.sighted),
+        notes=["confirmed: with gradients off, the recomputation matches the forward"],
+        _key=KEY,
+    )
+    return Explanation(finding)
+
+
+def _lost(scene: Scene, path: Path | None) -> Lead:
+    if path is None:
+        headline = "gets no input that requires grad, so the weights inside it get no gradient"
+        return scene.lead(
+            "no input has requires_grad",
+            headline,
+            "missing",
+            "backward reached its output and went no further",
+        )
+
+    def make() -> Finding:
+        name = path_text(path)
+        headline = f"cuts `{name}` off from autograd: it is not a top-level output"
+        return scene.finding(
+            name, headline, "missing", "the loss depends on it, and PyTorch sends no gradient through it"
+        )
+
+    return Lead(KEY, make)
+
+
+def watch_as_written(
+    region: Region, args: Sequence[Any], output: Any, writers: Writers, alarm: Alarm
+) -> None:
+    """Set tripwires on what a forward without grad has just cut off from autograd."""
+    scene, outputs, is_cut_off = Scene.of(region), top_level(output), lacks_input_with_grad(args)
+    suspects = {key: pair for key, pair in leaving(region, args, output).items() if not pair[0].requires_grad}
+    if node := next((tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None), None):
+        node.register_hook(partial(_watch_gradients, scene, alarm))
+    if not suspects and not is_cut_off:
+        return
+    escaped, connected = _with_autograd(Lab(region, args, writers))
+    for key in suspects.keys() & escaped:
+        wire(suspects[key][0], partial(alarm, _lost(scene, suspects[key][1])))
+    for index, tensor in enumerate(outputs if is_cut_off else ()):
+        if tensor.is_floating_point() and not tensor.requires_grad and connected(index):
+            wire(tensor, partial(alarm, _lost(scene, None)))
+
+
+def watch_converted(region: Region, args: Sequence[Any], output: Any, alarm: Alarm) -> None:
+    """Watch a call that was given a forward with grad, to tell the user what that has repaired."""
+    scene, inputs = Scene.of(region), set(map(id, args))
+    for tensor, path in leaving(region, args, output).values():
+        if tensor.grad_fn is not None:
+            wire(tensor, partial(alarm, _lost(scene, path)))
+    for tensor in (one for one in top_level(output) if one.grad_fn is not None):
+        made = autograd.node_number(tensor.grad_fn)
+        if lacks_input_with_grad(args):
+            lead = _lost(scene, None)
+        elif made is not None and made < region.first_node and id(tensor) not in inputs:
+            lead = scene.lead("", _ENDLESS, "raises", "an output is older than the call")
+        elif distributed.ddp_searches_for_unused_parameters() and any(
+            one.requires_grad for one in region.state.tensors()
+        ):
+            lead = scene.lead("", _HIDES, "raises", "DDP searched the graph for unused parameters")
+        else:
+            continue
+        tensor.register_hook(lambda _, lead=lead: alarm(lead))
+
+
+def _with_autograd(lab: Lab) -> tuple[set[Label], Callable[[int], bool]]:
+    """Run the forward again with gradients on, to see which side results and outputs would have had them."""
+    region = lab.region
+    escaped: set[Label] = set()
+    outputs: list[bool] = []
+    if Habit.FORWARD_COMMUNICATES in region.site.habits or region.state.consumables or not lab.scout():
+        trains = any(one.requires_grad for one in region.state.tensors()) or (
+            region.module is not None and any(weight.requires_grad for weight in region.module.parameters())
+        )
+        return escaped, lambda _: trains
+
+    @contextmanager
+    def inspecting(attempt: Attempt) -> Iterator[None]:
+        yield
+        found = leaving(region, lab.args, attempt.output)
+        escaped.update(key for key, (tensor, _) in found.items() if tensor.requires_grad)
+        outputs.extend(tensor.requires_grad for tensor in top_level(attempt.output))
+
+    lab.discard(lab.attempt(Conditions(lab.recurring()), None, inspecting))
+    return escaped, lambda index: index < len(outputs) and outputs[index]
+
+
+def _watch_gradients(scene: Scene, alarm: Alarm, gradients: Sequence[Tensor | None], _: Any) -> None:
+    headline = "gives gradients that cannot be differentiated, despite `create_graph=True`"
+    lead = scene.lead(
+        "create_graph", headline, "missing", "a later backward reached those gradients and went no further"
+    )
+    for gradient in gradients if torch.is_grad_enabled() else ():
+        if gradient is not None and not gradient.requires_grad:
+            wire(gradient, partial(alarm, lead))

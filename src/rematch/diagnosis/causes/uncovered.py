@@ -1,0 +1,36 @@
+"""`uncovered`: something recomputes that rematch could not check."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from contextlib import suppress
+
+from rematch.diagnosis.describe import locate
+from rematch.diagnosis.describe.evidence import first_line, whereabouts
+from rematch.recompute import frames
+from rematch.recompute.region import Region
+from rematch.report.finding import Cause, Finding
+
+
+def own_fault(region: Region | None, error: Exception) -> Finding:
+    where = (
+        locate.Whereabouts(frames.stack(within_region=False), None) if region is None else whereabouts(region)
+    )
+    name, places = "", []
+    with suppress(Exception):  # Naming may be the very thing that fails.
+        name, places = where.name, locate.locations([], where)
+    block = name or "a checkpointed function"
+    last = traceback.extract_tb(error.__traceback__)[-1:]
+    raised = "".join(f" at {os.path.basename(step.filename)}:{step.lineno}" for step in last)
+    return Finding(
+        Cause.UNCOVERED,
+        block,
+        f"`{block}` is left to stock PyTorch and not checked, because of a fault inside rematch",
+        "please report this to rematch's maintainers; the script itself needs no change",
+        severity="note",
+        module=name,
+        locations=places,
+        notes=[f"rematch raised {first_line(error)}{raised}"],
+        _key=f"uncovered {type(error).__name__}{raised}",
+    )

@@ -1,0 +1,263 @@
+"""The one diagnosis behind `run` and `explain`: recompute a region, compare, and find out why it differs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from rematch._torch import compiler
+from rematch.diagnosis import search
+from rematch.diagnosis.causes import (
+    compile,
+    double_unpack,
+    mutated_argument,
+    mutated_saved_result,
+    nondeterministic_op,
+    uncovered,
+    unknown,
+)
+from rematch.diagnosis.describe.blame import key_of
+from rematch.diagnosis.describe.evidence import region_name, whereabouts
+from rematch.diagnosis.describe.naming import path_text
+from rematch.diagnosis.experiments import Lab
+from rematch.diagnosis.lead import Audience, Lead, follow
+from rematch.diagnosis.side_effects import Judge
+from rematch.diagnosis.writers import Writers
+from rematch.engines.base import Event, ResultsSpent, Unpacked, UnpackedTwice
+from rematch.recompute.attempt import Around, Attempt
+from rematch.recompute.difference import Level
+from rematch.recompute.region import Region
+from rematch.recompute.remedy import STOCK, Conditions, Remedy
+from rematch.recompute.saved import Recorder
+from rematch.recompute.site import Habit
+from rematch.report.finding import Finding, RecomputationError
+from rematch.state.change import Aspect, Change, Root
+from rematch.state.search.walk import Sighting
+
+_PASSED_ON = (torch.cuda.OutOfMemoryError, MemoryError, RecomputationError)
+
+
+class Examination(NamedTuple):
+    attempt: Attempt | None  # what backward is to use, if it goes on
+    fault: Finding | None = None  # why the gradients or the state cannot be made right
+    error: Exception | None = None  # what stock PyTorch's recomputation raised
+
+
+class Examiner:
+    """Gives each region a pass that was compared with its forward, and restores no more than that needs.
+
+    With `stock_first`, every call is first recomputed as PyTorch would, so that each fault is seen each time,
+    and one without a cure still gets a pass. Otherwise a site's remedy is applied at once.
+    """
+
+    def __init__(self, audience: Audience, stock_first: bool) -> None:
+        self.audience, self.stock_first = audience, stock_first
+        self.judge, self.writers, self._searcher = Judge(), Writers(), search.Searcher()
+
+    def lab(self, region: Region, args: Sequence[Any]) -> Lab:
+        return Lab(region, args, self.writers, self.judge.worth_a_copy(region) if region.writes else ())
+
+    def take_stock(self, region: Region, output: Any) -> None:
+        region.take_stock(output, partial(self.judge.needs_digest, region))
+
+    def examine(self, region: Region, args: Sequence[Any]) -> Examination:
+        if region.in_forward:
+            region.site.habits.add(Habit.RECOMPUTES_IN_FORWARD)
+            self.take_stock(region, None)
+        lab = self.lab(region, args)
+        try:
+            return self._examine(lab)
+        finally:
+            lab.abandon()
+
+    def _examine(self, lab: Lab) -> Examination:
+        region, site = lab.region, lab.region.site
+        findings = self._made(
+            [
+                Lead(key_of(one.path), partial(mutated_argument.refused_input, lab, one))
+                for one in region.refused_inputs
+            ]
+        )
+        patterns = {change.path.pattern for change in lab.everything}
+        is_new, is_guess = (
+            not patterns <= site.tried,
+            bool(lab.changes) and not self.stock_first and _is_unrepeatable(lab),
+        )
+        site.tried |= patterns
+        conditions = (
+            STOCK
+            if self.stock_first
+            else search.guess(lab)
+            if is_guess
+            else site.remedy.conditions(lab.changes)
+        )
+        attempt = self._first_attempt(lab, conditions, is_new)
+        if Habit.FORWARD_COMMUNICATES in site.habits and not lab.has_communicated and attempt.error is None:
+            site.habits.add(Habit.RECOMPUTES_ALONE)
+        is_off = attempt.difference.level > Level.ROUNDING
+        if (
+            (is_guess or is_off)
+            and _is_altered(conditions)
+            and not lab.has_communicated
+            and not isinstance(attempt.error, _PASSED_ON)
+        ):
+            lab.discard(attempt)
+            attempt = self._attempt(lab, STOCK)
+        if isinstance(attempt.error, _PASSED_ON):
+            return Examination(None, error=lab.discard(attempt).error)
+        if attempt.difference.level > Level.ROUNDING and lab.has_communicated:
+            return self._unrepeatable(lab, attempt, findings)
+        if attempt.difference.level > Level.ROUNDING or self._may_hide_a_fault(lab, attempt, is_new):
+            return self._investigate(lab, lab.discard(attempt), findings)
+        if is_guess and lab.has_communicated:
+            self._tell_of_guess(region, attempt.conditions.restore)
+        return self._accept(lab, attempt, findings)
+
+    def _first_attempt(self, lab: Lab, conditions: Conditions, is_new: bool) -> Attempt:
+        region = lab.region
+        # A comparison may wait for the optimizer only if nothing about this call could need mending.
+        is_routine = lab.expected.is_routine and not (region.checked or is_new or region.in_forward)
+        wait = not is_routine or any(
+            one not in conditions.restore and not lab.is_idle(one.path) for one in lab.from_outside()
+        )
+        if self.stock_first or not region.graphs or region.graphs == compiler.graphs_made():
+            return self._attempt(lab, conditions, wait)
+        passed_over: set[str] = set()
+        attempt = self._attempt(lab, conditions, wait, partial(compile.watching_graphs, passed_over))
+        for name in passed_over:
+            self.audience.remark(f"graph {name}", partial(compile.kept_on_graph, name))
+        return attempt
+
+    def _attempt(
+        self, lab: Lab, conditions: Conditions, wait: bool = True, around: Around | None = None
+    ) -> Attempt:
+        """A pass that backward could use."""
+        overwritten, region = lab.expected.overwritten, lab.region
+        is_located = region.located and Sighting.COMPILED in region.state.sighted
+        recorder = Recorder(
+            located=is_located, is_early=(lambda at, _: at in overwritten) if overwritten else None
+        )
+        return lab.attempt(conditions, recorder, around, is_real=True, wait=wait)
+
+    def _may_hide_a_fault(self, lab: Lab, attempt: Attempt, is_new: bool) -> bool:
+        """Whether a difference as small as rounding is worth experiments."""
+        if (
+            attempt.difference.level is not Level.ROUNDING
+            or lab.has_communicated
+            or lab.region.state.consumables
+        ):
+            return False
+        left = [
+            one
+            for one in lab.recurring()
+            if one not in attempt.conditions.restore and one.path.aspect is not Aspect.SETTING
+        ]
+        is_known = Habit.ROUNDS_DIFFERENTLY in lab.region.site.habits and not is_new
+        return bool(left) and not is_known and lab.here().scout()
+
+    def _investigate(self, lab: Lab, stock: Attempt, findings: list[Finding]) -> Examination:
+        region, site = lab.region, lab.region.site
+        try:
+            if not lab.scout():
+                return Examination(None, search.without_experiment(lab, stock), stock.error)
+            is_slight = stock.difference.level is Level.ROUNDING
+            verdict = search.slight(lab, stock) if is_slight else self._searcher.search(lab, stock)
+            if verdict.cure is None:
+                fault = verdict.leads[0].make()
+            else:
+                findings += self._made(verdict.leads)
+        except Exception as error:  # The mismatch is real, so stock PyTorch is no way out.
+            lab.abandon()
+            self.audience.fault(uncovered.own_fault(region, error), error)
+            verdict, fault = (
+                search.Verdict(cure=None),
+                unknown.not_investigated(whereabouts(region), "rematch failed"),
+            )
+        if verdict.cure is None:
+            fault = next((found for found in findings if not found.repaired_by_run), fault)
+            attempt = self._attempt(lab, STOCK) if self.stock_first and stock.error is None else None
+            if attempt is not None:
+                lab.accept(attempt)
+            return Examination(attempt, fault, stock.error)
+        attempt = self._attempt(lab, verdict.cure)
+        if attempt.difference.level > Level.ROUNDING:
+            fault = unknown.not_investigated(whereabouts(region), "a remedy matched once, and then did not")
+            return Examination(None, fault, lab.discard(attempt).error)
+        cure, present = Remedy.of(verdict.cure), {change.path.pattern for change in lab.everything}
+        site.adopt(Remedy(cure.patterns | (site.remedy.patterns - present), cure.to_end, cure.context))
+        if any(lab.is_idle(change.path) for change in verdict.cure.restore):
+            site.habits.add(Habit.READS_IDLE_MODULES)
+        return self._accept(lab, attempt, findings)
+
+    def _unrepeatable(self, lab: Lab, attempt: Attempt, findings: list[Finding]) -> Examination:
+        lab.accept(attempt)
+        fault = next(iter(findings), None) or search.without_experiment(lab, attempt)
+        return Examination(attempt if attempt.error is None else None, fault, attempt.error)
+
+    def _accept(self, lab: Lab, attempt: Attempt, findings: list[Finding]) -> Examination:
+        region = lab.region
+        lab.accept(attempt)
+        for finding in findings:
+            self.audience.hear(finding)
+        if attempt.difference.level is Level.ROUNDING:
+            if region.checked:
+                region.site.habits.add(Habit.ROUNDS_DIFFERENTLY)
+            if (
+                self.stock_first and region.call.traits.forward_has_grad
+            ):  # Without grad, torch has other kernels.
+                follow(
+                    Lead(nondeterministic_op.ROUNDING, partial(nondeterministic_op.rounding, lab, attempt)),
+                    self.audience,
+                )
+        region.recomputed = attempt.saves if attempt.saves.overwritten else None
+        return Examination(
+            attempt,
+            self.judge.settle(lab, attempt, self.audience) if attempt.writes or region.writes else None,
+        )
+
+    def _made(self, leads: Sequence[Lead]) -> list[Finding]:
+        made = (lead.make() for lead in leads if self.audience.wants(lead))
+        return [finding for finding in made if finding is not None]
+
+    def _tell_of_guess(self, region: Region, changes: Sequence[Change]) -> None:
+        def words(change: Change) -> str:
+            return (
+                f"recomputed `{region_name(region)}` with its forward's `{path_text(change.path)}` "
+                f"[{change.path.cause}]; whether that was needed is not known, as it communicates with other ranks"
+            )
+
+        for change in changes:
+            # Context variables differ in every GPU run, merely because backward has its own thread.
+            if change.path.root is not Root.AMBIENT or change.path.aspect is not Aspect.VALUE:
+                self.audience.remark(key_of(change.path), partial(words, change))
+
+    def note(self, region: Region, event: Event) -> Lead | None:
+        """Tell of a fault that the engine has served. Return one that it could not."""
+        if isinstance(event, Unpacked):
+            is_alive = all(arg is not None for arg in region.call.args)
+            return mutated_saved_result.overwritten_save(
+                region, event.index, lambda: self.lab(region, region.call.args) if is_alive else None
+            )
+        if isinstance(event, ResultsSpent):
+            follow(Lead.of(double_unpack.second_backward(region)), self.audience)
+        elif isinstance(event, UnpackedTwice) and event.error is not None:
+            return Lead.of(double_unpack.read_twice(region, event.index, is_served=False))
+        elif isinstance(event, UnpackedTwice) and not region.call.traits.is_converted:
+            follow(
+                Lead(double_unpack.key(), partial(double_unpack.read_twice, region, event.index, True)),
+                self.audience,
+            )
+        return None
+
+
+def _is_unrepeatable(lab: Lab) -> bool:
+    habits = lab.region.site.habits
+    is_untried = Habit.FORWARD_COMMUNICATES in habits and Habit.RECOMPUTES_ALONE not in habits
+    return lab.has_communicated or is_untried or Habit.RECOMPUTATION_COMMUNICATES in habits
+
+
+def _is_altered(conditions: Conditions) -> bool:
+    return bool(conditions.restore) or conditions.to_end or conditions.context is not None

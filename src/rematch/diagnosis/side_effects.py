@@ -1,0 +1,356 @@
+"""Deciding which of a recomputation's writes stand, and taking back the rest.
+
+Stock is the default here too. A write is a repeat only if the forward made it as well and it accumulates.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+
+from rematch._torch import tensors as internals
+from rematch.diagnosis.causes import early_stop, repeated_side_effect
+from rematch.diagnosis.describe.blame import key_of, touching, writer
+from rematch.diagnosis.experiments import Lab
+from rematch.diagnosis.lead import Audience, Lead
+from rematch.diagnosis.op_trace import OpTrace
+from rematch.diagnosis.writers import is_plainly_own, others_may_write
+from rematch.recompute.attempt import Attempt
+from rematch.recompute.digest import Digest, digest
+from rematch.recompute.frames import Line
+from rematch.recompute.region import Region
+from rematch.recompute.remedy import Conditions, Remedy
+from rematch.recompute.site import Habit
+from rematch.recompute.writes import Postponed, growth, undo, undo_after_backward
+from rematch.report.finding import Finding
+from rematch.state.change import ATOMS, MISSING, Aspect, Change, Label, Path
+from rematch.state.kinds.copies import SMALL
+from rematch.state.kinds.streams import Position
+from rematch.state.kinds.tensors import Unkept
+
+_CONFIRMATIONS = 3  # passes in which a place that another thread could write must move
+_MOST_PATTERNS = 1 << 14
+
+
+class Fate(enum.Enum):
+    STANDS = enum.auto()
+    REPEAT = (
+        enum.auto()
+    )  # counted, appended or advanced again: taken back once the engine is done with the pass
+    HALF_DONE = enum.auto()  # set, and early stop came before its reset: likewise
+    RECORD = (
+        enum.auto()
+    )  # the forward's own small result again, over a later one: taken back when backward ends
+
+
+class Judge:
+    """Remembers each fate that took an experiment, for the whole process, under the place's pattern."""
+
+    def __init__(self) -> None:
+        self._proved: dict[tuple[Label, bool], Fate] = {}  # with whether the forward writes it too
+        self._last_seen: dict[Label, Fate | None] = {}  # what values last showed; None if they showed nothing
+        self._cleared: set[str] = set()
+
+    def needs_digest(self, region: Region, change: Change) -> bool:
+        """Whether to keep a digest of a forward's write. For most that is only worth it in a checked call."""
+        label = _label(change)
+        if (
+            (label, True) in self._proved
+            or label in region.site.remedy.patterns
+            or region.state.is_output(change.path)
+        ):
+            return False
+        now = change.now
+        is_cheap = type(now) in ATOMS or (_is_small(now) and now.is_cpu)
+        return is_cheap or region.checked or label not in self._last_seen
+
+    def worth_a_copy(self, region: Region) -> set[int]:
+        """The large buffers that the forward wrote, and that the recomputation may write again in earnest."""
+        return {
+            one.tensor_id
+            for one in region.writes.values()
+            if one.tensor_id is not None
+            and one.path.aspect is Aspect.BUFFER
+            and self._proved.get((one.path.pattern, True), self._last_seen.get(one.path.pattern))
+            in (None, Fate.REPEAT)
+        }
+
+    def settle(self, lab: Lab, attempt: Attempt, audience: Audience) -> Finding | None:
+        """`attempt` matched and was accepted. Return the finding for a repeat that cannot be taken back."""
+        region = lab.region
+        if (
+            len(self._last_seen) + len(self._proved) > _MOST_PATTERNS
+        ):  # Keys can be made up anew at each step.
+            self._last_seen.clear()
+            self._proved.clear()
+        fates = {one: self._by_values(region, one) for one in attempt.writes}
+        for write in region.writes.values():
+            self._last_seen.setdefault(write.path.pattern, None)
+        if not fates:
+            return None
+        probe = _Probe(lab, attempt)
+        if doubtful := [one for one, fate in fates.items() if fate is None]:
+            fates |= self._by_experiment(probe, doubtful)
+        undone = [one for one, fate in fates.items() if fate in (Fate.REPEAT, Fate.HALF_DONE)]
+        is_all_records = Fate.STANDS not in fates.values()
+        leads = [self._lead(probe, one, fate, is_all_records) for one, fate in fates.items()]
+        worded = self._worded(dict(zip(fates, leads, strict=True)), audience)
+        probe.close()
+        if lost := next((one for one in undone if one.restore is None), None):
+            return worded.get(lost) or repeated_side_effect.repeated(region, lost, None)
+        # Where something stands, the script manages this state itself, and a record may be part of that.
+        if is_all_records and (records := [one for one, fate in fates.items() if fate is Fate.RECORD]):
+            undo_after_backward(records)
+        if Fate.HALF_DONE in fates.values():
+            region.site.habits.add(Habit.STOPS_HALF_DONE)
+        postponed, boxes = Postponed(undone), attempt.boxes
+
+        def take_back() -> None:
+            """What backward itself has changed again, such as a count that it takes down, stands after all."""
+            taken = postponed.undo(boxes)
+            self._proved.update({(_label(one), True): Fate.STANDS for one in undone if one not in taken})
+            for one, finding in worded.items():
+                if one in taken or one not in undone:
+                    audience.hear(finding)
+
+        if undone or worded:
+            region.call.when_done(take_back)
+        return None
+
+    def _by_values(self, region: Region, write: Change) -> Fate | None:
+        """None if only an experiment can tell."""
+        first, label, grown = region.counterpart(write), _label(write), growth(write)
+        is_held = write.is_container or write.now is MISSING or write.then is MISSING
+        if is_held and grown < 0:
+            return Fate.STANDS  # It takes what was left for it.
+        if first is None:
+            return self._proved.get((label, False))
+        if write.now is None or type(write.now) is bool or (grown and grown == -first.growth):
+            return Fate.STANDS  # It resets, flips or counts back what the forward left.
+        if (label, True) in self._proved:
+            return self._proved[label, True]
+        if is_held and grown:
+            return None
+        if region.state.is_output(write.path) and not write.in_tensor:
+            return _if_idempotent(write)
+        if first.before is None or first.after is None or first.path.key != write.path.key:
+            return self._last_seen.get(label)
+        before, after = digest(write.then), digest(write.now)
+        is_from_elsewhere = not before.matches(first.before)
+        if after.matches(before) or (is_from_elsewhere and after.matches(first.after)):
+            self._last_seen[label] = _if_idempotent(write)
+            return self._last_seen[label]
+        return None
+
+    def _by_experiment(self, probe: _Probe, doubtful: list[Change]) -> dict[Change, Fate]:
+        region, writers = probe.lab.region, probe.lab.writers
+        writers.watch(region, doubtful, probe.lab.seconds)
+        own = writers.own(region, doubtful)
+        again = [one for one in own if region.counterpart(one) is not None]
+        new = [one for one in own if one not in again]
+        repeats = probe.accumulating(again) if again else set()
+        half_done = probe.reset_later(new) if new else set()
+        fates = {}
+        for one in doubtful:
+            label, fate = _label(one), Fate.STANDS
+            if label in (repeats if one in again else half_done) and one in own:
+                fate = Fate.REPEAT if one in again else Fate.HALF_DONE
+            fates[one] = self._proved[label, region.counterpart(one) is not None] = fate
+        return fates
+
+    def _lead(self, probe: _Probe, write: Change, fate: Fate | None, is_put_back: bool) -> Lead | None:
+        region, path = probe.lab.region, write.path
+        if fate is Fate.REPEAT:
+            return Lead(
+                key_of(path), lambda: repeated_side_effect.repeated(region, write, probe.line(write)), True
+            )
+        if fate is Fate.HALF_DONE:
+            return Lead(
+                key_of(path), lambda: early_stop.left_half_done(region, write, probe.line(write)), True
+            )
+        is_result = region.state.is_output(path) or (fate is Fate.RECORD and path.aspect is Aspect.BUFFER)
+        key = repeated_side_effect.overwritten_key(path) if region.checked and is_result else None
+        if key is None or key in self._cleared or region.counterpart(write) is None:
+            return None
+        if digest(write.then).matches(digest(write.now)):
+            return None
+        return Lead(
+            key, partial(self._overwritten, probe, write, is_put_back and fate is Fate.RECORD, key), True
+        )
+
+    def _overwritten(self, probe: _Probe, write: Change, is_put_back: bool, key: str) -> Finding | None:
+        """A buffer that the region also reads is its working space, and no result."""
+        if write.path.aspect is Aspect.BUFFER and not (is_put_back and probe.only_writes(write)):
+            self._cleared.add(key)
+            return None
+        line = probe.line(write) if write.path.aspect is Aspect.BUFFER else None
+        return repeated_side_effect.overwritten(probe.lab.region, write, line, is_put_back)
+
+    def _worded(self, leads: dict[Change, Lead | None], audience: Audience) -> dict[Change, Finding]:
+        """One module's buffers move together, as BatchNorm's three do: they make one finding."""
+        firsts = {lead.key: (write, lead) for write, lead in reversed(leads.items()) if lead is not None}
+        made = {write: lead.make() for write, lead in reversed(firsts.values()) if audience.wants(lead)}
+        return {write: finding for write, finding in made.items() if finding is not None}
+
+
+class _Probe:
+    """Further passes, from the state that an accepted one left. They keep no activations.
+
+    The script may be healthy, so none is run if it could do something that cannot be taken back.
+    """
+
+    def __init__(self, lab: Lab, attempt: Attempt) -> None:
+        self.lab, self.attempt, self.remedy = lab, attempt, Remedy.of(attempt.conditions)
+        self._allowed: bool | None = None
+        self._trace: OpTrace | None = None
+        self._left: list[
+            Change
+        ] = []  # what the latest pass wrote at places that another thread could write too
+        self._versions: list[tuple[Tensor, int]] = []
+
+    def allowed(self) -> bool:
+        if self._allowed is None:
+            region = self.lab.region
+            lost = [one for one in self.attempt.writes if one.restore is None and one.in_tensor]
+            self._versions = [(one.now, internals.version(one.now)) for one in lost]
+            is_contained = not (region.state.consumables or region.in_forward) and all(
+                map(region.counterpart, lost)
+            )
+            self._allowed = is_contained and self.lab.here().scout()
+        return self._allowed
+
+    def close(self) -> None:
+        """A tensor that the passes refilled has the accepted pass's values again, so it gets that version too."""
+        for tensor, version in self._versions:
+            internals.set_version(tensor, version)
+
+    def _conditions(self, lab: Lab, also: Sequence[Change] = ()) -> Conditions:
+        conditions = self.remedy.conditions(lab.changes)
+        return replace(conditions, restore=[*conditions.restore, *also])
+
+    def _written(
+        self, watched: Sequence[Change], also: Sequence[Change] = (), leave: Sequence[Change] = ()
+    ) -> tuple[set[Label], set[Label]] | None:
+        """The keys that one more pass writes, and the labels of those `watched` whose values it changes."""
+        lab = self.lab.here()
+        earlier = {one.path.key: digest(one.now) for one in watched if one.in_tensor}
+        attempt = lab.attempt(self._conditions(lab, also), None)
+        labels = {_label(one) for one in watched}
+        moved = {
+            _label(one)
+            for one in attempt.writes
+            if _label(one) in labels and not _before(one, earlier).matches(digest(one.now))
+        }
+        keys = {one.path.key for one in attempt.writes if not _is_addition(one)}
+        left = {one.path.key for one in leave}
+        self._left = [one for one in lab.discard(attempt, left).writes if one.path.key in left]
+        return None if attempt.error is not None else (keys - {one.path.key for one in watched}, moved)
+
+    def accumulating(self, writes: list[Change]) -> set[Label]:
+        """Those that one more pass changes yet again, and by which the script does not steer its passes."""
+        region = self.lab.region
+        unsure = [one for one in writes if not is_plainly_own(region, one)] if others_may_write() else []
+        result = self._written(writes, leave=unsure) if self.allowed() else None
+        if result is None:
+            return {_label(one) for one in writes if self._seems_to_accumulate(one)}
+        keys, moved = result
+        first_keys = {one.path.key for one in self.attempt.writes}
+        alone = {one.path.key for one in self.attempt.writes if region.counterpart(one) is None}
+        restored = {one.path.key for one in self.attempt.conditions.restore}
+        if keys - first_keys - restored or alone - keys:
+            # The passes do different things. A place steers them if, put back, it makes this one like the last.
+            undo(self._left)
+            return moved - {
+                _label(one) for one in writes if _label(one) in moved and self._steers(one, writes, keys)
+            }
+        for _ in range(_CONFIRMATIONS - 1 if moved.intersection(map(_label, unsure)) else 0):
+            moved &= (self._written(writes, leave=unsure) or (keys, set()))[1]
+        return moved
+
+    def _steers(self, write: Change, writes: list[Change], keys: set[Label]) -> bool:
+        result = self._written(writes, also=[write]) if write.restore is not None else None
+        return result is not None and result[0] != keys
+
+    def _seems_to_accumulate(self, write: Change) -> bool:
+        """Without an experiment, only what can hardly be anything else."""
+        region, grown = self.lab.region, growth(write)
+        first = region.counterpart(write)
+        acts_alone = any(region.counterpart(one) is None for one in self.attempt.writes)
+        if write.restore is None or first is None:
+            return False
+        if write.is_container or _is_addition(write):
+            return grown > 0
+        if type(write.now) is int:
+            return not acts_alone and (grown == first.growth or first.is_first_use)
+        is_statistic = write.path.aspect is Aspect.BUFFER or type(write.now) in (float, Position)
+        return not acts_alone and (is_statistic or (_is_small(write.now) and write.now.dim() < 2))
+
+    def reset_later(self, writes: list[Change]) -> set[Label]:
+        """Those that the pass would have reset, had it run to its end."""
+        region, attempt = self.lab.region, self.attempt
+        is_cut_short = region.call.stops_after is not None and not attempt.conditions.to_end
+        is_plain = all(one.restore is not None and not one.in_tensor for one in writes)
+        writes = [
+            one for one in writes if region.state.assigns(one.path.name) or one.path.aspect is Aspect.SETTING
+        ]
+        if not (writes and is_cut_short and is_plain and self.allowed()):
+            return set()
+        lab = self.lab.here()
+        whole = replace(self._conditions(lab, writes), to_end=True)
+        if not lab.scout(whole):
+            return set()
+        to_end = lab.attempt(whole, None)
+        still = {one.path.key for one in region.state.since(self.lab.present)}
+        lab.discard(to_end)
+        return {_label(one) for one in writes if one.path.key not in still and to_end.error is None}
+
+    def _traced(self) -> OpTrace:
+        if self._trace is None:
+            self._trace = OpTrace()
+            if self.allowed():
+                lab = self.lab.here()
+                lab.trace(self._conditions(lab), self._trace)
+        return self._trace
+
+    def line(self, write: Change) -> Line | None:
+        return writer(self._traced(), write)
+
+    def only_writes(self, write: Change) -> bool:
+        trace = self._traced()
+        first = touching(trace, write, writes=True)
+        uses = [op for op in trace.ops if first is not None and op.reads & first.writes and not op.is_view]
+        return first is not None and all(op.writes & first.writes for op in uses)
+
+
+def _is_addition(change: Change) -> bool:
+    return change.path.is_item and change.then is MISSING
+
+
+def _label(change: Change) -> Label:
+    """New keys of one dict share a fate, whatever they are called."""
+    path: Path = change.path
+    return (*path.pattern[:-1], ...) if _is_addition(change) else path.pattern
+
+
+def _before(write: Change, earlier: dict[Label, Digest]) -> Digest:
+    return (
+        earlier.get(write.path.key) or digest(write.then)
+        if type(write.then) is Unkept
+        else digest(write.then)
+    )
+
+
+def _is_small(value: object) -> bool:
+    return isinstance(value, Tensor) and internals.is_dense(value) and value.nbytes <= SMALL
+
+
+def _if_idempotent(write: Change) -> Fate:
+    """Labels and working space stand. A small result is a record."""
+    is_result = type(write.now) in (float, Position) or (
+        _is_small(write.now) and (write.path.aspect is Aspect.BUFFER or not write.in_tensor)
+    )
+    return Fate.RECORD if is_result and write.restore is not None else Fate.STANDS

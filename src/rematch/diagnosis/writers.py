@@ -1,0 +1,73 @@
+"""Telling a region's own writes from those of other threads and of signal handlers."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Sequence
+
+from rematch.recompute.region import Region
+from rematch.recompute.writes import growth
+from rematch.state.change import Aspect, Change, Label, Root
+
+_SHORTEST_WAIT_S, _LONGEST_WAIT_S, _WAIT_IN_PASSES = 0.02, 0.25, 10
+
+
+def others_may_write() -> bool:
+    handlers = map(signal.getsignal, signal.valid_signals())
+    return threading.active_count() > 1 or any(
+        callable(h) and h is not signal.default_int_handler for h in handlers
+    )
+
+
+def is_plainly_own(region: Region, change: Change) -> bool:
+    """Whether the region's code is seen to assign this place, or it is part of a model or of this thread."""
+    path = change.path
+    is_local = path.aspect in (Aspect.BUFFER, Aspect.PARAMETER, Aspect.SETTING) or path.root is Root.AMBIENT
+    return is_local or (
+        not change.is_container and isinstance(path.step, str) and region.state.assigns(path.step)
+    )
+
+
+class Writers:
+    """Which places move while the thread that recomputes stands still."""
+
+    def __init__(self) -> None:
+        self.foreign: set[Label] = set()
+        self._watched: set[Label] = set()
+
+    def watch(self, region: Region, changes: Sequence[Change], pass_seconds: float) -> None:
+        """Wait a moment, the first time that one of these could be another's, and see what moves."""
+        unsure = {one.path.pattern for one in changes if not is_plainly_own(region, one)} - self._watched
+        if unsure and others_may_write():
+            self._watched |= unsure
+            _, present = region.state.survey()
+            time.sleep(min(max(_WAIT_IN_PASSES * pass_seconds, _SHORTEST_WAIT_S), _LONGEST_WAIT_S))
+            moved = region.state.since(present)
+            self.foreign.update(one.path.pattern for one in moved if not is_plainly_own(region, one))
+
+    def own(self, region: Region, writes: Sequence[Change]) -> list[Change]:
+        """Those of a pass's writes that may be taken back."""
+        if all(is_plainly_own(region, one) for one in writes) or not others_may_write():
+            return list(writes)
+        return [one for one in writes if one.path.pattern not in self.foreign and not _is_stray(region, one)]
+
+
+def _is_stray(region: Region, change: Change) -> bool:
+    """A name that the region's code never assigns and its forward never wrote, such as a handler's stop flag."""
+    is_named = isinstance(change.path.step, str) and not (change.is_container or change.in_tensor)
+    return is_named and not is_plainly_own(region, change) and region.counterpart(change) is None
+
+
+def without_labels(region: Region, writes: Sequence[Change]) -> list[Change]:
+    """If a pass has refilled a tensor that cannot be put back, what says which values that holds must stay too."""
+    if all(one.restore is not None for one in writes if one.in_tensor):
+        return list(writes)
+
+    def is_label(change: Change) -> bool:
+        grown, first = growth(change), region.counterpart(change)
+        is_plain = change.is_container or change.now is None or type(change.now) in (int, str, bool, tuple)
+        return is_plain and not (grown and first is not None and grown == first.growth)
+
+    return [one for one in writes if not is_label(one)]

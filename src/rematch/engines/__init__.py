@@ -1,0 +1,1 @@
+"""One file for each way in which a program can checkpoint. `base.py` says what an engine owes a policy."""

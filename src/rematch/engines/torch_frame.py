@@ -1,0 +1,168 @@
+"""torch's non-reentrant checkpoint, by whichever function or wrapper it is reached."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import torch.utils.checkpoint
+from torch import Tensor
+
+from rematch._torch import autograd, checkpointing
+from rematch._torch.checkpointing import Frame, Pack, Unpack
+from rematch.engines.base import Policy, ResultsSpent, Unpacked, UnpackedTwice, go_on
+from rematch.recompute.call import Call, Selection, Traits
+from rematch.recompute.region import Region
+from rematch.recompute.site import Habit
+
+
+class _Thread(threading.local):
+    converted: list[Region] | None = None  # set between `run_converted` and the frame that it makes
+
+
+_thread = _Thread()
+
+
+class BackwardInForward(RuntimeError):
+    """A converted forward ran a backward pass of its own, which the script's own mode serves better."""
+
+
+def install(undo: ExitStack, current: Callable[[], Policy | None]) -> None:
+    def on_frame(frame: Frame) -> _Listener | None:
+        converted, _thread.converted = _thread.converted, None
+        args, policy = frame.take_args(), current()
+        if policy is None:
+            return None
+        call = _FrameCall(frame, args, Traits(True, frame.preserves_rng, converted is not None))
+        region = policy.begin(call)
+        if region is not None and converted is not None:
+            converted.append(region)
+        return None if region is None else _Listener(policy, region, call)
+
+    checkpointing.intercept_frames(undo, on_frame)
+
+
+def run_converted(call: Call, args: Sequence[Any], regions: list[Region]) -> Any:
+    """Make another engine's call through this one. Its region, if it gets one, is added to `regions`."""
+    _thread.converted = regions
+    try:
+        return _stock_checkpoint(
+            call.fn, *args, use_reentrant=False, preserve_rng_state=call.traits.replays_rng
+        )
+    finally:
+        _thread.converted = None
+
+
+_stock_checkpoint: Any = torch.utils.checkpoint.checkpoint
+
+
+class _FrameCall(Call):
+    def __init__(self, frame: Frame, args: Sequence[Any], traits: Traits) -> None:
+        super().__init__(frame.fn, args, frame.kwargs, traits)
+        self.frame = frame
+
+    @property
+    def stops_after(self) -> int | None:
+        return self.frame.stops_after
+
+    @property
+    def selection(self) -> Selection | None:
+        contexts = self.frame.context_fn
+        if contexts is None:
+            return None
+        return Selection(lambda: contexts()[0], checkpointing.is_selective(self.frame.context))
+
+    def run(self, args: Sequence[Any], context: AbstractContextManager[Any] | None) -> None:
+        self.frame.run(args, context)
+
+    def when_done(self, action: Callable[[], object]) -> None:
+        action()  # Backward runs through the forward's graph, which has all that it needs in the saved tensors.
+
+
+class _Listener:
+    """Stands between autograd and torch's hooks for one call."""
+
+    def __init__(self, policy: Policy, region: Region, call: _FrameCall) -> None:
+        self.policy, self.region, self.frame = policy, region, call.frame
+        habits = region.site.habits
+        self._is_watchful = region.checked or call.traits.is_converted or Habit.UNPACKS_TWICE in habits
+        self._is_recomputing = self._results_are_spent = False
+        self._kept: list[weakref.ref[Any]] = []
+        self._kept_for = 0
+
+    def wrap_hooks(self, pack: Pack, unpack: Unpack) -> tuple[Pack, Unpack]:
+        region = self.region
+        record = region.recorder.add
+
+        def recording_pack(tensor: Tensor) -> Any:
+            holder = pack(tensor)
+            holder.index = record(tensor)
+            return holder
+
+        # This closure must not name itself: a cycle would keep the inputs alive until the next collection.
+        def watched_unpack(holder: Any) -> Tensor:
+            region.unpacking = holder.index
+            try:
+                tensor = unpack(holder)
+            except Exception as error:
+                tensor = self._recover(error, holder, unpack)
+            if self._is_watchful:
+                self._keep(holder, tensor)
+            return tensor
+
+        return recording_pack, watched_unpack
+
+    def end_forward(self, completed: bool) -> None:
+        self.policy.end_forward(self.region, completed, None)
+
+    def recompute(self, *args: Any) -> None:
+        region, frame, self._is_recomputing = self.region, self.frame, True
+        if region.in_forward and region.call.traits.is_converted:
+            raise BackwardInForward
+        if self._results_are_spent:
+            go_on(self.policy.note(region, ResultsSpent()))
+        attempt = go_on(self.policy.recompute(region, args))
+        if attempt is None:
+            frame.run(args, None)
+        else:
+            frame.deliver([box[0] for box in attempt.boxes])
+            self._is_watchful |= region.recomputed is not None
+            if checkpointing.is_selective(
+                frame.context
+            ):  # Another backward over this graph recomputes it all.
+                self._results_are_spent = any(checkpointing.kept_results(frame.context))
+                frame.drop_context()
+        self._is_recomputing = False
+
+    def _keep(self, holder: Any, tensor: Tensor) -> None:
+        """Keep a tensor while a hand-written backward runs, in case that asks for it again."""
+        recomputed = self.region.recomputed
+        if recomputed is not None and holder.index in recomputed.overwritten:
+            go_on(self.policy.note(self.region, Unpacked(holder.index)))
+        node = autograd.current_node()
+        if id(node) != self._kept_for:
+            for reference in self._kept:
+                if (earlier := reference()) is not None:
+                    earlier.kept = None
+            self._kept, self._kept_for = [], id(node)
+        if node is None or autograd.is_custom(node):
+            holder.kept = tensor
+            self._kept.append(weakref.ref(holder))
+
+    def _recover(self, error: Exception, holder: Any, retry: Unpack) -> Tensor:
+        """Carry on where torch refuses, before or after the recomputation, what rematch can serve."""
+        region, is_own, self._is_recomputing = self.region, self._is_recomputing, False
+        if not is_own and checkpointing.is_double_unpack(error):
+            region.site.habits.add(Habit.UNPACKS_TWICE)
+            kept = getattr(holder, "kept", None)
+            go_on(self.policy.note(region, UnpackedTwice(holder.index, error if kept is None else None)))
+            if kept is not None:
+                return kept
+        is_refused = not is_own and region.refusal is None and checkpointing.is_input_overwritten(error)
+        if is_refused and region.note_refusal(error):
+            self.frame.bypass_input_check(region.call.args)
+            return retry(holder)
+        raise error

@@ -1,0 +1,124 @@
+"""What both policies do to turn a call into a region, and to let go of it."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import deque
+from typing import Any
+
+from torch import Tensor
+
+from rematch._torch import autograd, distributed
+from rematch._torch.threadstate import Unobserved
+from rematch.diagnosis.examiner import Examiner
+from rematch.policies.sampling import Sampler
+from rematch.recompute.call import Call
+from rematch.recompute.region import Region, running
+from rematch.recompute.site import Habit, Site, Sites
+from rematch.state import observer
+from rematch.state.capture import State
+from rematch.state.change import Path, Root
+from rematch.state.kinds import streams
+from rematch.state.search.cache import Search, search
+from rematch.state.search.handed import Handed
+from rematch.state.search.walk import Sighting
+from rematch.state.watchlist import Depth
+
+# A region whose graph was only partly used by backward stays alive, and may keep itself alive through the
+# state it holds. So it gives that state up, this many backward passes after the one that freed its graph.
+SPENT_FOR = 8
+# A site that reaches far more than it runs has all of that captured in its checked calls, up to this many modules.
+_MOST_IDLE_MODULES = 50_000
+
+
+class Regions:
+    def __init__(self, sampler: Sampler, examiner: Examiner) -> None:
+        self.sites, self.sampler, self.examiner = Sites(), sampler, examiner
+        self._lock = threading.Lock()
+        self._backward, self._backwards = -1, 0
+        self._spent: deque[tuple[int, weakref.ref[Region]]] = deque()
+
+    def find(self, call: Call) -> tuple[Site, Handed]:
+        handed = Handed.of_call(call.fn, call.args, call.kwargs)
+        return self.sites.of(handed.anchors()), handed
+
+    def begin(self, call: Call, site: Site, handed: Handed) -> Region | None:
+        """None if the call is left to its engine."""
+        outer, habits, schedule = running.recomputing, site.habits, self.sampler.of(site)
+        # Backward does not run through the recomputation of a forward that had grad, nor through a region inside it.
+        is_real = outer is None or not outer.call.traits.forward_has_grad
+        if Habit.UNCOVERED in habits or not (
+            is_real or call.traits.is_converted or Habit.RECOMPUTES_IN_FORWARD in habits
+        ):
+            return None
+        checked, module = is_real and schedule.takes_check(self.sampler.rate), handed.first_module()
+        idle = 0 if Habit.READS_IDLE_MODULES in habits else site.watchlist.idle_modules
+        is_narrow = (
+            idle > 0 and (not checked or schedule.checks * idle > _MOST_IDLE_MODULES) and observer.can_start()
+        )
+        depth = Depth.THOROUGH if checked else site.watchlist.least_depth
+        with Unobserved():
+            found = _search(site, handed, depth, is_narrow)
+            is_surprise = found.is_reconfigured and is_real and schedule.takes_surprise()
+            if is_surprise and not checked:
+                checked, found = True, search(handed, True, not is_narrow)
+            if checked and (is_surprise or not schedule.backwards):
+                depth = Depth.WAITING
+            state = capture(call, site, found, depth)
+        is_located = is_real and (self.examiner.stock_first or schedule.is_new or is_surprise)
+        region = Region(call, site, state, module, checked, is_located)
+        is_observed = is_narrow or checked or Habit.REFILLS_CTX in habits
+        # With other ranks about, a recomputation may not be repeatable, so there is no second try with TorchScript.
+        region.open_forward(
+            not self.examiner.stock_first
+            and Sighting.SCRIPTED in state.sighted
+            and distributed.is_distributed()
+        )
+        if is_observed and Sighting.COMPILED not in state.sighted:
+            region.observe(is_narrow)
+        return region
+
+    def end_forward(self, region: Region, completed: bool, output: Any) -> None:
+        try:
+            region.in_forward = False
+            if completed:
+                self.examiner.take_stock(region, output)
+        finally:
+            region.close_forward()
+
+    def note_recomputation(self, region: Region) -> None:
+        if region.in_forward:
+            return
+        backward = autograd.backward_id()
+        self.sampler.of(region.site).note_backward(backward)
+        if not region.call.traits.forward_has_grad:
+            return
+        with self._lock:
+            if backward != self._backward:
+                self._backward, self._backwards = backward, self._backwards + 1
+                while self._spent and self._spent[0][0] + SPENT_FOR < self._backwards:
+                    if (old := self._spent.popleft()[1]()) is not None:
+                        old.forget_state()
+            if backward >= 0 and not autograd.keeps_graph():
+                self._spent.append((self._backwards, weakref.ref(region)))
+
+
+def _search(site: Site, handed: Handed, depth: Depth, is_narrow: bool) -> Search:
+    if known := site.watchlist.functions:
+        known[:] = dict.fromkeys(reference for reference in known if reference() is not None)
+        for function in filter(None, (reference() for reference in known)):
+            handed.push(function, Path(Root.OUTER, function.__name__))
+        handed.finish()
+    return search(handed, bool(depth), not is_narrow)
+
+
+def capture(call: Call, site: Site, found: Search, depth: Depth) -> State:
+    """Call it inside `Unobserved`."""
+
+    def has_device_argument() -> bool:
+        return any(isinstance(arg, Tensor) and not arg.is_cpu for arg in call.args)
+
+    state = State(site.watchlist, depth, streams.torch_streams(call.traits.replays_rng, has_device_argument))
+    state.add(found)
+    return state

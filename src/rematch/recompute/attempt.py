@@ -1,0 +1,128 @@
+"""Running a region's function once more."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rematch._torch import checkpointing, distributed
+from rematch.recompute.difference import Comparison, Difference
+from rematch.recompute.region import Region, record_output, running
+from rematch.recompute.remedy import Conditions
+from rematch.recompute.saved import Recorder, Saves
+from rematch.recompute.site import Habit
+from rematch.recompute.writes import Box, restore
+from rematch.state.change import Change
+from rematch.state.kinds.context import isolated
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    """What one recomputation gave. Until `release`, it holds that pass's activations."""
+
+    conditions: Conditions
+    boxes: list[Box] = field(default_factory=list)
+    output: Any = None
+    error: Exception | None = None  # what the function raised
+    saves: Saves = field(default_factory=Saves)
+    communicated: bool = False
+    writes: list[Change] = field(default_factory=list)  # how it left the state, against how it found it
+    difference: Difference = field(default_factory=Difference)
+    unread: Comparison | None = (
+        None  # set where the values are still on the device, so `difference` is partial
+    )
+    is_released: bool = False
+
+    def release(self) -> None:
+        """Free the activations, and keep only what was learned."""
+        self.boxes.clear()
+        self.output, self.is_released = None, True
+        if self.error is not None:
+            traceback.clear_frames(self.error.__traceback__)
+
+
+Around = Callable[[Attempt], AbstractContextManager[Any]]
+
+
+def recompute(
+    region: Region,
+    args: Sequence[Any],
+    attempt: Attempt,
+    recorder: Recorder | None,
+    around: Around | None = None,
+    like: Saves | None = None,
+    isolate: bool = True,
+) -> None:
+    """Fill in `attempt`. Restored places are left as the pass leaves them, and its exception is not raised.
+
+    Without a `recorder` nothing is kept for backward. With `isolate`, context variables end as they began.
+    """
+    call, conditions, boxes = region.call, attempt.conditions, attempt.boxes
+    stop_at, count = None if conditions.to_end else call.stops_after, 0
+
+    def pack(tensor: Tensor) -> Box:
+        nonlocal count
+        if count == stop_at:  # The function caught the stop below and went on.
+            raise checkpointing.StopEarly
+        count += 1
+        box = [tensor.detach() if tensor.requires_grad else tensor]
+        if recorder is not None:
+            recorder.add(tensor)
+            boxes.append(box)
+        elif Habit.RECOMPUTES_IN_FORWARD not in region.site.habits:
+            box.clear()
+        if count == stop_at:
+            raise checkpointing.StopEarly
+        return box
+
+    def run() -> None:
+        with ExitStack() as stack:
+            if conditions.restore:
+                restore(conditions.restore, stack)
+            if conditions.unoptimised or region.is_pinned:
+                stack.enter_context(torch.jit.optimized_execution(False))
+            with ExitStack() as inner:
+                if call.traits.forward_has_grad:
+                    inner.enter_context(checkpointing.collecting(pack, _unbox))
+                if not torch.is_grad_enabled():
+                    inner.enter_context(torch.enable_grad())
+                if around is not None:
+                    inner.enter_context(around(attempt))
+                try:
+                    attempt.output = call.run(_own(region, args), conditions.context and conditions.context())
+                except checkpointing.StopEarly:
+                    pass
+                except Exception as error:
+                    attempt.error = error
+            if recorder is not None:
+                if not call.traits.forward_has_grad:
+                    record_output(recorder, attempt.output)
+                attempt.saves = recorder.of_recomputation(like)
+
+    outer, running.recomputing = running.recomputing, region
+    collectives = distributed.collectives_issued()
+    try:
+        isolated(run) if isolate else run()
+    finally:
+        running.recomputing = outer
+        attempt.communicated = distributed.collectives_issued() != collectives
+        if recorder is not None:
+            recorder.clear()
+
+
+def _unbox(box: Box) -> Tensor:
+    return box[0]
+
+
+def _own(region: Region, args: Sequence[Any]) -> Sequence[Any]:
+    """An input that has been overwritten once must not be overwritten again by each attempt."""
+    if not region.refused_inputs:
+        return args
+    spoilt = {id(change.now) for change in region.refused_inputs if change.restore is None}
+    return [arg.clone() if id(arg) in spoilt else arg for arg in args]

@@ -1,0 +1,74 @@
+"""A checkpointed call, as every engine presents it."""
+
+from __future__ import annotations
+
+import abc
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from rematch._torch.tensors import follow
+
+Context = Callable[[], AbstractContextManager[Any]]
+
+
+class Traits(NamedTuple):
+    """How an engine treats a call. Policies and causes go by these, and never by the engine's name."""
+
+    # True: the forward builds the graph, and the passes' saved tensors are compared. False: backward runs
+    # through the recomputation's own graph, and the passes' outputs are compared.
+    forward_has_grad: bool
+    replays_rng: bool  # the engine itself rewinds torch's default generators
+    is_converted: bool = False  # the script asked for a forward without grad, and was given one with
+
+
+class Selection(NamedTuple):
+    """The two contexts that the script put around the passes."""
+
+    forward_context: Context
+    keeps_results: bool  # as selective checkpointing does
+
+
+class Call(abc.ABC):
+    """One call of a checkpointed function, which can be run again any number of times.
+
+    It never holds its positional tensors: an enclosing checkpoint or an offloading hook may drop them.
+    """
+
+    def __init__(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], traits: Traits) -> None:
+        self.fn, self.kwargs, self.traits = fn, kwargs, traits
+        self._weak = [isinstance(arg, Tensor) for arg in args]
+        self._args = [weakref.ref(arg) if weak else arg for arg, weak in zip(args, self._weak, strict=True)]
+
+    @property
+    def args(self) -> list[Any]:
+        return [follow(arg) if weak else arg for arg, weak in zip(self._args, self._weak, strict=True)]
+
+    @property
+    @abc.abstractmethod
+    def stops_after(self) -> int | None:
+        """The number of saved tensors at which the engine cuts a recomputation short."""
+
+    @property
+    @abc.abstractmethod
+    def selection(self) -> Selection | None: ...
+
+    @abc.abstractmethod
+    def run(self, args: Sequence[Any], context: AbstractContextManager[Any] | None) -> Any:
+        """Run the function as the engine would. `context` stands in for the selection's."""
+
+    @abc.abstractmethod
+    def when_done(self, action: Callable[[], object]) -> None:
+        """Run `action` as soon as nothing needs the state that the latest recomputation left."""
+
+    @property
+    def keeps_results(self) -> bool:
+        return self.selection is not None and self.selection.keeps_results
+
+
+def top_level(output: Any) -> list[Tensor]:
+    """The tensors of an output that autograd connects to a Function."""
+    return [one for one in (output if isinstance(output, tuple) else [output]) if isinstance(one, Tensor)]

@@ -1,0 +1,100 @@
+"""How a recomputation differs from its forward."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from rematch.recompute import fingerprint
+from rematch.recompute.fingerprint import Fingerprint
+from rematch.recompute.saved import Saves
+from rematch.state.change import Path
+
+
+class Level(enum.IntEnum):
+    EQUAL = 0
+    ROUNDING = 1
+    VALUES = 2
+    FORM = 3
+    COUNT = 4
+    ERROR = 5
+
+
+@dataclass(slots=True)
+class Difference:
+    level: Level = Level.EQUAL
+    indices: list[int] = field(default_factory=list)  # of the saved tensors that differ at this level
+    size: float = 0.0  # the relative distance of the first
+    filled_late: bool = False  # the forward saved a tensor and filled it afterwards
+    on_ctx: Path | None = None  # a tensor that a Function keeps on `ctx`, and that no longer has its values
+
+
+@dataclass(slots=True)
+class Comparison:
+    """Two passes' saves. `cut_short` says that the second was stopped at its last save."""
+
+    forward: Saves
+    again: Saves
+    ignored: Container[int]
+    cut_short: bool
+
+    def of_forms(self) -> Difference | None:
+        """The difference that shows without reading a device, if there is one."""
+        if self.forward.forms == self.again.forms:
+            return None
+        pairs = list(zip(self.forward.forms, self.again.forms, strict=False))
+        unlike = [at for at, (a, b) in enumerate(pairs) if a != b]
+        if len(self.forward) == len(self.again):
+            return Difference(Level.FORM, unlike)
+        return Difference(Level.COUNT, unlike or [len(pairs)])
+
+    def prints(self) -> list[Fingerprint | None]:
+        forward, again = self.forward, self.again.prints
+        return [
+            one
+            for at, first in forward.prints.items()
+            for one in (forward.early.get(at), first, again.get(at))
+        ]
+
+    def of_values(self, fetched: Iterator[Fingerprint | None]) -> Difference:
+        """`fetched` yields `prints()` from main memory."""
+        forward, distances, filled_late = self.forward, {}, False
+        for at in forward.prints:
+            early, first, second = next(fetched), next(fetched), next(fetched)
+            is_late = fingerprint.distance(early, first) > 0
+            # A running statistic is saved, then updated; backward reads the live buffer, as without checkpointing.
+            if at in self.ignored or (is_late and forward[at].path is not None):
+                continue
+            filled_late |= is_late
+            # Unfilled memory may hold the right values by luck, so this does not rest on comparing them.
+            is_unfilled = is_late and self.cut_short and forward.nodes[at] == forward.nodes[-1]
+            if gap := 1.0 if is_unfilled else fingerprint.distance(first, second):
+                distances[at] = gap
+        if not distances:
+            return Difference(filled_late=filled_late)
+        limit = fingerprint.rounding(form[1] for form in forward.forms)
+        if not any(_is_float(forward.forms[at][1]) for at in distances):
+            limit = 0.0  # Only rounding in floats can excuse a changed index or mask.
+        beyond = [at for at, gap in distances.items() if not gap <= limit]
+        indices = beyond or list(distances)
+        return Difference(
+            Level.VALUES if beyond else Level.ROUNDING, indices, distances[indices[0]], filled_late
+        )
+
+    def now(self) -> Difference:
+        """On an accelerator this waits for the device."""
+        return self.of_forms() or self.of_values(iter(fingerprint.fetch(self.prints())))
+
+
+def _is_float(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def all_differing(first: Saves, second: Saves) -> set[int]:
+    """The saved tensors that are not exactly alike in two passes."""
+    shared = sorted(first.prints.keys() & second.prints.keys())
+    fetched = iter(fingerprint.fetch([saves.prints[at] for at in shared for saves in (first, second)]))
+    return {at for at in shared if fingerprint.distance(next(fetched), next(fetched))}

@@ -1,0 +1,80 @@
+"""Choosing the few saved tensors whose fingerprints stand for all that a pass saves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from rematch._torch import autograd
+
+_MOST_SHAPES = 64
+
+
+class Witnesses:
+    """A site's witnesses, for each shape of graph that its forward has built.
+
+    A witness is a saved tensor from which no other saved tensor is computed, so every branch ends in one.
+    A difference anywhere on a branch reaches it, unless a later op wipes that difference out.
+    """
+
+    def __init__(self) -> None:
+        self._chosen: dict[int, list[int]] = {}
+        self._scratch: dict[int, set[int]] = {}
+
+    def known(self, shape: int) -> list[int] | None:
+        return self._chosen.get(shape)
+
+    def choose(
+        self, shape: int, tensors: Sequence[Tensor], nodes: Sequence[int], is_usable: Callable[[int], bool]
+    ) -> list[int]:
+        """`nodes` has, for each tensor, the count of backward nodes at the moment that it was saved."""
+        if len(self._chosen) >= _MOST_SHAPES:  # Routing can give every call another shape.
+            del self._chosen[next(iter(self._chosen))]
+        scratch = self.scratch(len(tensors))
+        usable = [at for at in range(len(tensors)) if at not in scratch and is_usable(at)]
+        chosen = self._chosen[shape] = _ends(tensors, nodes, usable)
+        return chosen
+
+    def scratch(self, count: int) -> Container[int]:
+        """Among `count` saved tensors, those that hold memory which the region never writes."""
+        return self._scratch.get(count, ())
+
+    def learn_scratch(self, count: int, found: set[int]) -> bool:
+        """Return whether any of these is new."""
+        known = self._scratch.setdefault(count, set())
+        if found <= known:
+            return False
+        known |= found
+        self._chosen.clear()
+        return True
+
+
+def _ends(tensors: Sequence[Tensor], nodes: Sequence[int], usable: list[int]) -> list[int]:
+    upstream: dict[int, Any] = {}  # the nodes, by their number, that a usable tensor was computed through
+    ends = []
+    # Of what one op saves, its result comes first: that stands for the op's inputs.
+    for at in sorted(usable, key=lambda at: (nodes[at], _number(tensors[at].grad_fn)), reverse=True):
+        tensor, saver = tensors[at], upstream.get(nodes[at] - 1)
+        # A hand-written backward may use a float that went into no result.
+        is_aside = (
+            saver is not None
+            and not tensor.requires_grad
+            and tensor.is_floating_point()
+            and autograd.is_custom(saver)
+        )
+        if saver is None or is_aside:
+            ends.append(at)
+        todo = [tensor.grad_fn]
+        while todo:
+            node = todo.pop()
+            if (number := _number(node)) >= nodes[0] - 1 and number not in upstream:
+                upstream[number] = node
+                todo += [earlier for earlier, _ in node.next_functions]  # type: ignore[union-attr]
+    return ends[::-1]
+
+
+def _number(node: Any) -> int:
+    number = None if node is None else autograd.node_number(node)
+    return -2 if number is None else number

@@ -1,0 +1,66 @@
+"""The report of one diagnosis: its findings, how much it covered, and its text and JSON."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from rematch.report.finding import Cause, Finding, Location, Row, render_finding
+from rematch.report.text import count
+
+SCHEMA = 1
+
+
+@dataclass
+class Report:
+    """The findings of one diagnosis, errors first, and how much it covered."""
+
+    findings: list[Finding] = field(default_factory=list)
+    regions_checked: int = 0
+    regions_skipped: int = 0
+    steps: int = 0
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    def to_json(self) -> dict[str, Any]:
+        """The report as `rematch explain --json` writes it."""
+        data = asdict(self)
+        data["findings"] = [{k: v for k, v in found.items() if k[0] != "_"} for found in data["findings"]]
+        return {"schema": SCHEMA, **data}
+
+    def __str__(self) -> str:
+        return render_report(self)
+
+
+def coverage(report: Report) -> str:
+    steps = f" in {count(report.steps, 'optimizer step')}" if report.steps else ""
+    is_noted = any(finding.cause == Cause.UNCOVERED for finding in report.findings)
+    why = "it could not cover" if is_noted else "ran inside a compiled graph or were traced"
+    skipped = f"{count(report.regions_skipped, 'region')} that {why}"
+    if not report.regions_checked and not report.errors:
+        return (
+            f"nothing was checked: rematch skipped {skipped}"
+            if report.regions_skipped
+            else f"no checkpointed region ran{steps}"
+        )
+    found = count(len(report.errors), "error") if report.errors else "no error"
+    return f"{found}; checked {count(report.regions_checked, 'checkpointed call')}{steps}" + (
+        f", and skipped {skipped}" if report.regions_skipped else ""
+    )
+
+
+def render_report(report: Report, colour: bool = False) -> str:
+    return "\n\n".join(
+        [*(render_finding(finding, colour) for finding in report.findings), f"rematch: {coverage(report)}"]
+    )
+
+
+def load_report(data: dict[str, Any]) -> Report:
+    """The inverse of `dataclasses.asdict`, for passing a report from a rank to the command."""
+    findings = [Finding(**found) for found in data["findings"]]
+    for finding, found in zip(findings, data["findings"], strict=True):
+        finding.locations = [Location(**place) for place in found["locations"]]
+        finding._rows = [Row(**row) for row in found["_rows"]]
+    return Report(**{**data, "findings": findings})

@@ -1,0 +1,86 @@
+"""The budget, for the whole process, of the memory that rematch holds in order to restore tensors."""
+
+from __future__ import annotations
+
+import weakref
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rematch._torch import tensors as internals
+
+SMALL = 1 << 16  # bytes; a tensor up to this size costs next to nothing to hold or compare
+LARGEST_GUESS = 1 << 20  # no larger tensor is copied before it has been seen to change
+
+
+class Allowance:
+    def __init__(self, mebibytes: int) -> None:
+        self.free = mebibytes << 20
+
+    def hold(self, tensor: Tensor, copy: bool = True) -> Held | None:
+        """`tensor`'s contents, or only its storage, for as long as the result lives. None if it does not fit."""
+        compact = without_repeats(tensor)
+        size = compact.nbytes
+        return None if size > self.free else Held(compact.clone() if copy else tensor.data, self, size)
+
+
+class Held:
+    __slots__ = ("allowance", "size", "tensor")
+
+    def __init__(self, tensor: Tensor, allowance: Allowance, size: int) -> None:
+        self.tensor, self.allowance, self.size = tensor, allowance, size
+        allowance.free -= size
+
+    def __del__(self) -> None:
+        self.allowance.free += self.size
+
+
+NEEDED = Allowance(64)  # tensors that a region has been seen to write, or to need restored
+LIKELY = Allowance(32)  # arguments, and small tensors
+UNLIKELY = Allowance(1)  # other tensors, up to LARGEST_GUESS each
+STORAGES = Allowance(2)  # not copied, but kept alive in case `.data` is replaced
+
+_shared: dict[int, tuple[weakref.ref[Tensor], tuple[int, int], Held]] = {}
+
+
+def shared_copy(tensor: Tensor, allowance: Allowance, verify: bool) -> Held | None:
+    """A copy that all regions share while the tensor stays as it is: a mask is copied once, not per layer.
+
+    With `verify`, the tensor may have been written without a new version.
+    """
+    key, mark = id(tensor), (internals.version(tensor), tensor.data_ptr())
+    known = _shared.get(key)
+    if known is not None and known[1] == mark and (not verify or (tensor.is_cpu and holds(known[2], tensor))):
+        return known[2]
+    del known
+    _shared.pop(key, None)
+    if (copy := allowance.hold(tensor)) is not None:
+        _shared[key] = (weakref.ref(tensor, partial(_shared.pop, key)), mark, copy)
+    return copy
+
+
+def forget(tensor: Tensor) -> None:
+    _shared.pop(id(tensor), None)
+
+
+def without_repeats(tensor: Tensor) -> Tensor:
+    """`tensor` without the repetitions that `expand` made."""
+    if 0 in tensor.stride() and tensor.numel():
+        for dim, stride in enumerate(tensor.stride()):
+            tensor = tensor if stride else tensor.narrow(dim, 0, 1)
+    return tensor
+
+
+def holds(copy: Held, tensor: Tensor) -> bool:
+    """Whether `copy` has the very bytes of `tensor`. On an accelerator this waits for the device."""
+
+    def as_bytes(one: Tensor) -> Any:
+        flat = one.resolve_conj().resolve_neg().reshape(-1).contiguous()
+        return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+    a, b = without_repeats(tensor), copy.tensor
+    if a.shape != b.shape or a.dtype != b.dtype or a.device != b.device:
+        return False
+    return (a.element_size() > 1 and torch.equal(a, b)) or torch.equal(as_bytes(a), as_bytes(b))

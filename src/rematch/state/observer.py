@@ -1,0 +1,194 @@
+"""Seeing which code and modules a forward really runs, through Python's call events.
+
+A search finds what a region *can* reach. This adds what no search finds, such as Python behind `torch.ops`,
+and lets a site that reaches a whole model capture only the modules that it runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import gc
+import sys
+import threading
+import types
+import weakref
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import Tensor, nn
+
+from rematch._support.origin import Origin, of_file
+from rematch._torch import autograd, compiler
+from rematch._torch.modules import CALL_CODE, CHILDREN
+from rematch.state.capture import State
+from rematch.state.change import MISSING, Path, Root
+from rematch.state.kinds.references import contents
+from rematch.state.search import bounds
+from rematch.state.search.code import mentions
+
+
+class _Role(enum.Enum):
+    IGNORED = enum.auto()
+    MODULE_METHOD = enum.auto()  # torch's own code, which may have a module as `self`
+    PROGRAM = enum.auto()  # the user's or a library's
+    ENGINE = enum.auto()
+    COMPILER = enum.auto()
+
+
+_roles: dict[int, tuple[CodeType, _Role]] = {}
+_stand_ins: dict[CodeType, types.FunctionType] = {}
+_MOST_ROLES = 50_000
+
+
+class Observation:
+    """What one forward has run so far. It adds to `state` whatever that lacks, before the code gets there."""
+
+    def __init__(self, state: State, is_narrow: bool) -> None:
+        self.state, self.is_narrow = state, is_narrow
+        self.modules: set[int] = set()
+        self.contexts: dict[int, Any] = {}  # of autograd Functions
+        self.is_complete = True
+        self.fault: Exception | None = None
+        self._codes: set[int] = set()
+
+    def kept_tensors(self) -> list[Tensor]:
+        """The tensors that Functions keep as plain attributes of `ctx`, which no recomputation replaces."""
+        values = [value for context in self.contexts.values() for value in vars(context).values()]
+        values += [item for value in values if type(value) in (tuple, list) for item in value]
+        self.contexts.clear()
+        return [value for value in values if isinstance(value, Tensor)]
+
+    def entered(self, frame: FrameType, role: _Role) -> None:
+        code = frame.f_code
+        if role is _Role.COMPILER:
+            self.is_complete = False
+        elif role is _Role.ENGINE:
+            self.state.watchlist.engine_names |= mentions(code).assigns
+        else:
+            first: Any = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+            if issubclass(type(first), nn.Module):
+                self._module(first, code)
+            elif issubclass(type(first), autograd.FunctionContext):
+                self.contexts[id(first)] = first
+            if role is _Role.PROGRAM and id(code) not in self._codes:
+                self._codes.add(id(code))
+                self._code(frame)
+
+    def _module(self, module: nn.Module, code: CodeType) -> None:
+        if id(module) in self.modules or CHILDREN not in vars(module):
+            return
+        if code is CALL_CODE or self.is_narrow or any(id(module) in found for found in self.state.modules):
+            self.modules.add(id(module))
+            if not any(id(module) in found for found in self.state.modules):
+                is_deep = not self.is_narrow or _is_small(module)
+                self.state.add_behind([(module, Path(Root.OUTER, "self"))], is_deep)
+
+    def _code(self, frame: FrameType) -> None:
+        """Code that a known function calls is found from that function, so only entries from torch matter."""
+        code, caller = frame.f_code, frame.f_back
+        if any(id(code) in names.codes for names in self.state.names) or compiler.is_generated(code):
+            return
+        is_entry = caller is None or of_file(caller.f_code.co_filename) is Origin.PLATFORM
+        if (is_entry or of_file(code.co_filename) is Origin.USER) and not _is_importing(frame):
+            function = _function_of(frame)
+            self.state.add_behind([(function, Path(Root.OUTER, code.co_name))])
+            self.state.watchlist.functions.append(weakref.ref(function))
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.observations: list[Observation] = []
+
+
+_thread = _Thread()
+
+
+def start(observation: Observation) -> bool:
+    """False if a debugger or coverage tool has the tracer and a profiler the other hook."""
+    if _on_event not in (sys.gettrace(), sys.getprofile()):
+        if sys.gettrace() is None:
+            sys.settrace(_on_event)
+        elif sys.getprofile() is None:
+            sys.setprofile(_on_event)
+        else:
+            return False
+    _thread.observations.append(observation)
+    return True
+
+
+def can_start() -> bool:
+    return not {sys.gettrace(), sys.getprofile()}.isdisjoint((None, _on_event))
+
+
+def stop(observation: Observation) -> None:
+    with contextlib.suppress(ValueError):
+        _thread.observations.remove(observation)
+    if not _thread.observations:
+        _unhook()
+
+
+def _unhook() -> None:
+    if sys.gettrace() is _on_event:
+        sys.settrace(None)
+    if sys.getprofile() is _on_event:
+        sys.setprofile(None)
+
+
+def _on_event(frame: FrameType, event: str, _: Any) -> None:
+    if event != "call":
+        return
+    code = frame.f_code
+    role = (_roles.get(id(code)) or _learn_role(frame))[1]
+    if role is not _Role.IGNORED:
+        for observation in _thread.observations:
+            try:
+                observation.entered(frame, role)
+            except Exception as error:  # Raised from here, it would seem to come from the user's code.
+                observation.fault = error
+        if role is _Role.COMPILER:
+            _unhook()
+
+
+def _learn_role(frame: FrameType) -> tuple[CodeType, _Role]:
+    code = frame.f_code
+    if len(_roles) > _MOST_ROLES:
+        _roles.clear()
+    if compiler.is_compiler(code):
+        role = _Role.COMPILER
+    elif of_file(code.co_filename) is Origin.PLATFORM:
+        is_method = (
+            code.co_varnames[:1] == ("self",) and frame.f_globals.get("__package__") == "torch.nn.modules"
+        )
+        role = _Role.MODULE_METHOD if is_method else _Role.IGNORED
+    else:
+        role = _Role.ENGINE if bounds.is_driver(frame.f_globals.get("__name__")) else _Role.PROGRAM
+    _roles[id(code)] = (code, role)
+    return code, role
+
+
+def _is_small(module: nn.Module) -> bool:
+    return all(count < bounds.MANY_MODULES // 4 for count, _ in enumerate(nn.Module.modules(module)))
+
+
+def _is_importing(frame: FrameType | None) -> bool:
+    while frame is not None and not frame.f_code.co_filename.startswith("<frozen importlib"):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _function_of(frame: FrameType) -> types.FunctionType:
+    """A frame does not tell its function. Only for a user's closure is it worth asking the collector."""
+    code = frame.f_code
+    if code.co_freevars and of_file(code.co_filename) is Origin.USER:
+        values = frame.f_locals
+        for found in gc.get_referrers(code):
+            if type(found) is types.FunctionType and all(
+                contents(cell) is values.get(name, MISSING)
+                for name, cell in zip(code.co_freevars, found.__closure__ or (), strict=True)
+            ):
+                return found
+    if code not in _stand_ins or _stand_ins[code].__globals__ is not frame.f_globals:
+        cells = tuple(types.CellType(None) for _ in code.co_freevars)
+        _stand_ins[code] = types.FunctionType(code, frame.f_globals, closure=cells)
+    return _stand_ins[code]
