@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+import filetype
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -19,14 +20,7 @@ KINDS = {
     ".parquet": "parquet",
 }
 COMPRESSED = {".gz", ".zst", ".zstd"}
-CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}  # the last: pzstd
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it starts
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+CODECS = {"gz": "gzip", "zst": "zstd"}  # filetype's names, and pyarrow's
 PIECE = 2**18  # characters
 
 
@@ -100,13 +94,15 @@ class Reader:
 
     def _decoded(self, raw: pa.NativeFile) -> TextIO:
         """Compression and encoding are told from the first bytes, which are right more often than a name."""
-        start = raw.read(4)
+        start = raw.read(2**16)  # Zstandard's signature may follow a frame of metadata.
         raw.seek(0)
-        codec = next((name for magic, name in CODECS.items() if start.startswith(magic)), None)
+        codec = next(
+            (codec for name, codec in CODECS.items() if filetype.get_type(ext=name).match(start)), None
+        )
         stream = io.BufferedReader(pa.CompressedInputStream(raw, codec) if codec else raw)
-        start = stream.peek(4)
-        marked = next((name for mark, name in BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
-        return io.TextIOWrapper(stream, encoding=marked or self.encoding)
+        found = json.detect_encoding(stream.peek(4))
+        marked = found in ("utf-8-sig", "utf-16", "utf-32")  # Its other answers are guesses, without a mark.
+        return io.TextIOWrapper(stream, encoding=found if marked else self.encoding)
 
     def _text(self, path: Path, stream: TextIO) -> Iterator[Piece]:
         """The whole file is one document."""

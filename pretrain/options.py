@@ -1,15 +1,14 @@
 """Options from flags and from a YAML file, through jsonargparse."""
 
 import inspect
-import math
-import sys
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Set
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 import yaml
-from jsonargparse import ArgumentParser
+from jsonargparse import ActionConfigFile, ArgumentParser
 
 from errors import RecipeError
 
@@ -24,15 +23,17 @@ def parse(
 
     `extra` is a dataclass of further options. `positional` names the parameter that takes bare paths.
     """
-    parser = ArgumentParser(
-        description=(function.__doc__ or "").partition("\n")[0],
-        usage=f"%(prog)s {positional.upper() + ' ' if positional else ''}[--help] [OPTIONS]",
-    )
-    parser.add_argument("--config", action="config", help="A YAML file of options. Later flags override it.")
     parameters = {
         name: parameter.annotation for name, parameter in inspect.signature(function).parameters.items()
     }
     further = {field.name: field.type for field in fields(extra)} if extra else {}
+    kinds = parameters | further
+    parser = _Parser(
+        description=(function.__doc__ or "").partition("\n")[0],
+        usage=f"%(prog)s {positional.upper() + ' ' if positional else ''}[--help] [OPTIONS]",
+    )
+    parser.switches = {f"--{name}" for name, kind in kinds.items() if kind in (bool, bool | Path)}
+    parser.add_argument("--config", action=_YamlFile, help="A YAML file of options. Later flags override it.")
     if positional:
         many = get_origin(parameters[positional]) is list
         text = (function.__doc__ or "").partition(f"{positional}: ")[2].partition("\n")[0]
@@ -42,10 +43,7 @@ def parse(
     if extra:
         parser.add_class_arguments(extra, as_group=False)
 
-    kinds = parameters | further
-    switches = {f"--{name}" for name, kind in kinds.items() if kind in (bool, bool | Path)}
-    words = _spelled_out(sys.argv[1:] if args is None else args, switches)
-    given = parser.parse_args(words, defaults=False).as_dict()
+    given = parser.parse_args(args, defaults=False).as_dict()
     given.pop("config", None)
     for name, value in given.items():  # jsonargparse lets `max_steps:` through as None.
         if value is None and type(None) not in get_args(kinds[name]):
@@ -53,28 +51,29 @@ def parse(
     return {name: value.expanduser() if isinstance(value, Path) else value for name, value in given.items()}
 
 
-def _spelled_out(args: list[str], switches: set[str]) -> list[str]:
-    """Give a bare `--compile` its value, and put each YAML file's content in place of its name."""
-    words = []
-    for before, word, after in zip(["", *args], args, [*args[1:], "--"], strict=False):
-        if before == "--config":
-            words.append(_read_yaml(word))
-        elif word.startswith("--config="):
-            words += ["--config", _read_yaml(word.partition("=")[2])]
-        else:
-            words.append(f"{word}=true" if word in switches and after.startswith("--") else word)
-    return words
+class _Parser(ArgumentParser):
+    """A switch needs no value: `--compile` is `--compile true`."""
+
+    switches: Set[str] = frozenset()
+
+    def add_argument(self, *names: Any, **options: Any) -> Any:
+        if names[0] in self.switches:
+            options |= {"nargs": "?", "const": True}
+        return super().add_argument(*names, **options)
 
 
-def _read_yaml(name: str) -> str:
-    """From bytes, YAML tells the encoding itself. jsonargparse would use the locale's."""
-    try:
-        with Path(name).expanduser().open("rb") as file:
-            content = yaml.safe_load(file)
-    except OSError as error:
-        raise RecipeError(f"cannot read {name}: {error.strerror}") from error
-    except yaml.YAMLError as error:
-        raise RecipeError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(content, dict):
-        raise RecipeError(f"{name} holds no options: it should have lines such as `max_steps: 1000`")
-    return yaml.safe_dump(content, default_flow_style=True, width=math.inf)
+class _YamlFile(ActionConfigFile):
+    """Hands jsonargparse the file's text, because it would open the file in the locale's encoding."""
+
+    def __call__(self, parser: Any, namespace: Any, name: Any, option_string: Any = None) -> None:
+        try:
+            data = Path(name).expanduser().read_bytes()
+            content = yaml.safe_load(data)
+        except OSError as error:
+            raise RecipeError(f"cannot read {name}: {error.strerror}") from error
+        except yaml.YAMLError as error:
+            raise RecipeError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from error
+        if not isinstance(content, dict):
+            raise RecipeError(f"{name} holds no options: it should have lines such as `max_steps: 1000`")
+        # Without a comment before it, jsonargparse takes a lone `key:` for the name of a file.
+        super().__call__(parser, namespace, "#\n" + data.decode(json.detect_encoding(data)), option_string)

@@ -56,6 +56,10 @@ FORMS = {
     "unpacked-by-a-browser.jsonl.gz": RAW,
     "WINDOWS.JSONL": LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "powershell.jsonl": LINES.encode("utf-16"),
+    "misnamed.jsonl": gzip.compress(RAW),
+    "pzstd.jsonl.zst": b"\x50\x2a\x4d\x18\4\0\0\0" + bytes(4) + zstandard.compress(RAW),
+    "wide.jsonl.gz": gzip.compress(LINES.encode("utf-32")),
+    "big-endian.jsonl": ("\ufeff" + LINES).encode("utf-16-be"),
     "gaps.jsonl": RAW + b'{"text": null}\n{"text": " "}',
     "table.parquet": parquet(id=[1, 2, 3, 4], text=[*TEXTS, None]),
 }
@@ -110,6 +114,7 @@ BAD = {
     "cut.jsonl.zst": (zstandard.compress(RAW)[:-12], "Truncated"),
     "latin.txt": ("un café".encode("cp1252") + b" noir", "not utf-8 text near b'un caf.*--encoding"),
     "binary.txt": (b"a\0b", "NUL"),
+    "unmarked.txt": ("the cat".encode("utf-16-le"), "NUL.*--encoding utf-16-le"),
     "column.parquet": (parquet(body=["a"]), r"no column 'text'.*\['body'\]"),
     "cut.parquet": (parquet(text=TEXTS)[:-9], "Parquet"),
     "sheet.xlsx": (b"PK", "unknown kind"),
