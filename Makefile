@@ -6,17 +6,25 @@ PYTHON_3_13 ?= python3.13
 PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist worksteal
 export OMP_NUM_THREADS = 1
 
+# Most installed files are never imported, so Python compiles each on first use and keeps the result.
+INSTALL = .venv/bin/pip install -q --no-compile -c requirements/tested.txt
+unexport PYTHONDONTWRITEBYTECODE
+
 VERSIONS = 2.1.1 2.5.1 2.13.0 newest
 LIBRARY_TESTS = tests/core tests/command tests/planner
+QUICK_TESTS = tests/core
 
-.PHONY: demo test lint test-legacy test-versions
+.PHONY: demo test test-quick lint test-legacy test-versions
 .SECONDARY:
 
 demo: .venv/ready
 	.venv/bin/python examples/demo.py
 
-test: .venv/ready
+test: .venv/ready .venv/engines/ready
 	.venv/bin/python -m pytest $(PYTEST_ARGS)
+
+test-quick: .venv/ready
+	.venv/bin/python -m pytest $(PYTEST_ARGS) $(QUICK_TESTS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -36,9 +44,19 @@ test-torch-%: .venv-torch-%/ready
 # timm stay in a folder that only timm's test looks in.
 .venv/ready: pyproject.toml requirements/tested.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install -q -c requirements/tested.txt torch
-	.venv/bin/pip install -q -c requirements/tested.txt -e '.[test]'
-	.venv/bin/pip install -q -c requirements/tested.txt --no-deps --upgrade --target .venv/vision timm torchvision
+	$(INSTALL) torch
+	$(INSTALL) -e '.[test]'
+	$(INSTALL) --no-deps --upgrade --target .venv/vision timm torchvision
+	touch $@
+
+# transformers, peft and accelerate import these wherever they see them, so they stay in a folder that only
+# their own tests look in. DeepSpeed is built from source: that needs torch and the first line's packages.
+.venv/engines/ready: .venv/ready
+	rm -rf $(@D)
+	$(INSTALL) --no-deps --target $(@D) bitsandbytes opacus opt_einsum einops hjson msgpack ninja py-cpuinfo
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu PYTHONPATH=$(CURDIR)/$(@D) \
+		$(INSTALL) --no-deps --no-build-isolation --target $(@D) deepspeed
+	rm -rf $(@D)/benchmarks $(@D)/examples  # These come with the packages, and would hide the project's own.
 	touch $@
 
 .venv-legacy/ready: pyproject.toml requirements/legacy.txt

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+QUICK_START = ROOT / "tests" / "quick_start"
 
 
 def free_port():
@@ -48,9 +49,13 @@ def finish(child, timeout=300, input=None):
     return subprocess.CompletedProcess(child.args, child.returncode, output, errors)
 
 
-def python(*args, timeout=300, **options):
-    """Run `python ARGS`; `.stdout` of the result holds all that it printed."""
-    return finish(start(*args, **options), timeout)
+def python(*args, timeout=300, env=None, **options):
+    """Run `python ARGS`; `.stdout` of the result holds all that it printed.
+
+    Unless `env` sets PYTHONPATH, the process and its children collect garbage rarely.
+    """
+    path = os.pathsep.join(filter(None, [str(QUICK_START), os.environ.get("PYTHONPATH")]))
+    return finish(start(*args, env={"PYTHONPATH": path, **(env or {})}, **options), timeout)
 
 
 def chromium(page, *flags):

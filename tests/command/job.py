@@ -9,6 +9,7 @@ import signal
 from pathlib import Path
 
 gc.disable()  # Collecting garbage is a quarter of the time that these short scripts take.
+atexit.register(gc.freeze)  # Python collects at exit all the same, but not what is frozen.
 
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402

@@ -1,10 +1,4 @@
-import sys
-from pathlib import Path
-
 import pytest
-
-sys.path.insert(0, str(Path(__file__).parent))  # Forked ranks must be able to import `forked` by name.
-
 from forked import train
 
 
