@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 import yaml
-from jsonargparse import ActionConfigFile, ArgumentParser
+from jsonargparse import ActionConfigFile, ArgumentParser, Namespace
 
 from errors import RecipeError
 
@@ -33,7 +33,9 @@ def parse(
         usage=f"%(prog)s {positional.upper() + ' ' if positional else ''}[--help] [OPTIONS]",
     )
     parser.switches = {f"--{name}" for name, kind in kinds.items() if kind in (bool, bool | Path)}
-    parser.add_argument("--config", action=_YamlFile, help="A YAML file of options. Later flags override it.")
+    parser.add_argument(
+        "--config", action=_ConfigFile, help="A YAML file of options. Later flags override it."
+    )
     if positional:
         many = get_origin(parameters[positional]) is list
         text = (function.__doc__ or "").partition(f"{positional}: ")[2].partition("\n")[0]
@@ -52,28 +54,33 @@ def parse(
 
 
 class _Parser(ArgumentParser):
-    """A switch needs no value: `--compile` is `--compile true`."""
-
     switches: Set[str] = frozenset()
 
     def add_argument(self, *names: Any, **options: Any) -> Any:
+        """A switch needs no value: `--compile` is `--compile true`."""
         if names[0] in self.switches:
             options |= {"nargs": "?", "const": True}
         return super().add_argument(*names, **options)
 
+    def parse_path(self, path: Any, *args: Any, **options: Any) -> Namespace:
+        """Read a `--config` file as bytes, because jsonargparse would open it in the locale's encoding."""
+        data = Path(path).expanduser().read_bytes()
+        try:
+            content = yaml.safe_load(data)
+        except yaml.YAMLError as error:
+            raise RecipeError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+        if not isinstance(content, dict):
+            raise RecipeError(f"{path} holds no options: it should have lines such as `max_steps: 1000`")
+        # Without a comment before it, jsonargparse takes a lone `key:` for a string.
+        return self.parse_string("#\n" + data.decode(json.detect_encoding(data)), path, *args, **options)
 
-class _YamlFile(ActionConfigFile):
-    """Hands jsonargparse the file's text, because it would open the file in the locale's encoding."""
+
+class _ConfigFile(ActionConfigFile):
+    """`--config` names a file. jsonargparse would take any other word for YAML, and fail as bad usage."""
 
     def __call__(self, parser: Any, namespace: Any, name: Any, option_string: Any = None) -> None:
         try:
-            data = Path(name).expanduser().read_bytes()
-            content = yaml.safe_load(data)
+            Path(name).expanduser().stat()
+            super().__call__(parser, namespace, name, option_string)
         except OSError as error:
             raise RecipeError(f"cannot read {name}: {error.strerror}") from error
-        except yaml.YAMLError as error:
-            raise RecipeError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from error
-        if not isinstance(content, dict):
-            raise RecipeError(f"{name} holds no options: it should have lines such as `max_steps: 1000`")
-        # Without a comment before it, jsonargparse takes a lone `key:` for the name of a file.
-        super().__call__(parser, namespace, "#\n" + data.decode(json.detect_encoding(data)), option_string)

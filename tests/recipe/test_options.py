@@ -10,6 +10,7 @@ import options
 import ranks
 from config import Settings
 from errors import RecipeError
+from processes import ROOT, python
 from tinyllama import setup
 
 YAML = (
@@ -37,6 +38,19 @@ def test_yaml_gives_options_and_later_flags_override_it(tmp_path, encoding):
 def test_a_path_in_yaml_stays_as_written(tmp_path, name):
     (tmp_path / "run.yaml").write_text(f"out_dir: {name}", encoding="utf-8")
     assert parse("--config", tmp_path / "run.yaml") == {"out_dir": Path(name)}
+
+
+def test_yaml_is_read_in_any_locale(tmp_path):
+    (tmp_path / "run.yaml").write_text("steps: 3  # café", encoding="utf-8")
+    code = "import options\ndef job(steps: int = 1): ...\nprint(options.parse(job))"
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = python("-c", code, "--config", tmp_path / "run.yaml", cwd=ROOT / "pretrain", env=env)
+    assert done.stdout == "{'steps': 3}\n"
+
+
+def test_a_missing_yaml_file_is_named(tmp_path):
+    with pytest.raises(RecipeError, match=r"cannot read .*run\.yaml: No such file"):
+        parse("--config", tmp_path / "run.yaml")
 
 
 def test_a_long_yaml_file_is_read(tmp_path):
