@@ -5,7 +5,7 @@ A job is a function of one flag, whether to checkpoint. It returns its losses, g
 
 import random
 import re
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from unittest.mock import patch
 
@@ -91,18 +91,24 @@ def faults(job, expected, around=None):
 class Trial:
     stock: list[str]
     repaired: list[str]
+    diagnosed: list[str]
     report: rematch.Report
 
     def assert_healthy(self):
         assert self.stock == []
         assert self.repaired == []
+        assert self.diagnosed == []
         assert self.report.findings == [], str(self.report)
         assert self.report.regions_checked > 0
 
-    def assert_repaired(self, symptom, cause, subject):
-        """Stock PyTorch shows `symptom`, rematch does not, and its only error has this cause."""
+    def assert_repaired(self, symptom, cause, subject, explain_cures=True):
+        """Stock PyTorch shows `symptom`, rematch does not, and its only error has this cause.
+
+        A diagnosis goes on with the remedy too, unless that would have had to start before the forward.
+        """
         assert any(symptom in fault for fault in self.stock), self.stock
         assert self.repaired == []
+        assert (self.diagnosed == []) == (explain_cures and cause != "reentrant"), self.diagnosed
         assert [finding.cause for finding in self.report.errors] == [cause], str(self.report)
         finding = self.report.errors[0]
         assert subject in finding.subject, str(finding)
@@ -132,9 +138,12 @@ def trial(job, check_rate=None):
     expected = reference(job)
     stock = faults(job, expected)
     repaired = faults(job, expected, rematch.enabled(check_rate=check_rate))
-    seed()
+    with rematch.explain() as report:
+        diagnosed = faults(job, expected)
     # A diagnosis may let the exception through that stock PyTorch raises, but must add none.
-    raises = any(fault.startswith("raises") for fault in stock)
-    with suppress(RuntimeError) if raises else nullcontext(), rematch.explain() as report:
-        job(True)
-    return Trial(stock, repaired, report)
+    assert _raises(stock) or not _raises(diagnosed), diagnosed
+    return Trial(stock, repaired, diagnosed, report)
+
+
+def _raises(faults):
+    return any(fault.startswith("raises") for fault in faults)

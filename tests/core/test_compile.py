@@ -79,7 +79,7 @@ def two_lengths(dynamic):
     not compiler.CAN_PIN_GRAPHS, reason="this torch cannot keep a function on its first graph"
 )
 def test_a_second_graph_made_between_the_passes():
-    trial(two_lengths(None)).assert_repaired("raises", "compile", "graph")
+    trial(two_lengths(None)).assert_repaired("raises", "compile", "graph", explain_cures=False)
 
 
 @needs_torch("2.4")

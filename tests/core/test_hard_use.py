@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import queue
-import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -137,24 +137,26 @@ def test_a_tensor_subclass():
     trial(job).assert_repaired("gradient", "module-state", "scale")
 
 
-def test_a_trainer_that_the_module_reaches_is_left_alone():
-    class Trainer:
-        def __init__(self):
-            self.inbox, self.log, self.seen = queue.Queue(), logging.getLogger("trainer"), 0
+@pytest.mark.parametrize("is_service", [True, False])
+def test_a_trainer_that_a_region_is_handed_is_never_rewound(is_service):
+    """The search for a fault rewinds all of an ordinary argument, and another thread may be reading this one."""
+    trainer, seen = types.SimpleNamespace(batches=0), rematch.exclude([])
+    if is_service:
+        trainer.inbox, trainer.log = queue.Queue(), logging.getLogger("trainer")
 
-    model, trainer = stack(), Trainer()
-    model[0].trainer = trainer
+    def gate(x, trainer):
+        return x
 
-    def another_thread_works(*_):
-        if rematch.is_recomputing():
-            worker = threading.Thread(target=setattr, args=(trainer, "seen", 7))
-            worker.start()
-            worker.join()
-
-    model[0].up.register_forward_hook(rematch.exclude(another_thread_works))
+    model = stack(lambda: gate, 1)
+    model[0].down = nn.Sequential(Scale(), model[0].down)
+    model[0].up.register_forward_hook(rematch.exclude(lambda *_: seen.append(trainer.batches)))
     with rematch.enabled():
-        through(model, True).backward()
-    assert trainer.seen == 7
+        with rescaled(model):
+            loss = through(model, True, trainer)
+        trainer.batches += 1
+        loss.backward()
+    assert (0 in seen[1:]) != is_service
+    assert trainer.batches == 1
 
 
 @CONTEXTS

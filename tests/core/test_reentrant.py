@@ -142,7 +142,9 @@ def test_an_input_overwritten_before_backward():
 
         return train(stack(lambda: lambda x, positions: x * positions.cos()), loss_of)
 
-    trial(job).assert_repaired("modified by an inplace operation", "mutated-argument", "args[1]")
+    trial(job).assert_repaired(
+        "modified by an inplace operation", "mutated-argument", "args[1]", explain_cures=False
+    )
 
 
 def test_code_that_tells_the_passes_apart_by_grad_mode_goes_on_working():
