@@ -1,5 +1,6 @@
 """How an `nn.Module` keeps its parts, and which wrappers are not the user's own."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -91,3 +92,12 @@ def parametrization_cache(module: nn.Module) -> tuple[dict[str, Any], tuple[str,
     if isinstance(module, parametrize.ParametrizationList):
         return vars(parametrize), ("_cache_enabled", "_cache")
     return None
+
+
+def forget_optimisation(script: Any) -> None:
+    """Make TorchScript profile a function or a module's forward again, as it does at the first call."""
+    if isinstance(script, nn.Module):
+        script = getattr(script, "forward", None)
+    if flush := getattr(script, "_debug_flush_compilation_cache", None):
+        with contextlib.suppress(RuntimeError):  # It has never run.
+            flush()

@@ -18,7 +18,6 @@ from rematch.recompute.difference import Level
 from rematch.recompute.remedy import STOCK, Conditions, Remedy
 from rematch.report.finding import Cause, Finding
 from rematch.state.change import Aspect, Change, Label, Path, Root
-from rematch.state.search.walk import Sighting
 
 _MOST_SINGLED_OUT = 12  # suspects that are each tried alone, and each left out
 _TRIALS = 3  # A difference as small as rounding must come and go with its suspect this often.
@@ -38,6 +37,8 @@ class Searcher:
 
     def search(self, lab: Lab, stock: Attempt) -> Verdict:
         """`stock` is PyTorch's own recomputation, discarded, and differs beyond rounding."""
+        if (explanation := compile.other_graph(lab, stock)) is not None and not lab.from_outside():
+            return Verdict([Lead.of(explanation.finding)], None)
         suspects = frozenset(change.path.pattern for change in lab.changes)
         if suspects in self._solved and lab.matches(known := self._solved[suspects].conditions(lab.changes)):
             return _verdict(lab, known, stock)
@@ -63,11 +64,9 @@ class Searcher:
                 # Where restoring gives the very same values, a suspect with a small effect can be told too.
                 lab.tolerated = attempt.difference.level
                 cure = lab.smallest(attempt.conditions)
-                if not (
-                    cure.restore or cure.to_end or cure.unoptimised
-                ):  # It differed once, and now it does not.
+                if not (cure.restore or cure.to_end or cure.cold):  # It differed once, and now it does not.
                     return Verdict([Lead.of(table.without_state(lab, stock).finding)], None)
-                if not cure.unoptimised:
+                if not cure.cold:
                     self._solved[suspects] = Remedy.of(cure)
                 return _verdict(lab, cure, stock)
             failures.append(attempt)
@@ -99,15 +98,15 @@ def _candidates(lab: Lab) -> Iterator[Conditions]:
     patterns = list(dict.fromkeys(change.path.pattern for change in lab.changes))[:_MOST_SINGLED_OUT]
     sets += [[one for one in lab.changes if one.path.pattern != pattern] for pattern in patterns]
     sets += [[one for one in lab.changes if one.path.pattern == pattern] for pattern in patterns]
-    is_scripted, tried = Sighting.SCRIPTED in lab.region.state.sighted, {frozenset[int]()}
-    if is_scripted:
-        yield Conditions(unoptimised=True)
+    scripts, tried = lab.region.state.scripts, {frozenset[int]()}
+    colds = [scripts, *([one] for one in scripts[:_MOST_SINGLED_OUT] if scripts[1:])] if scripts else []
+    yield from (Conditions(cold=cold) for cold in colds)
     for at, changes in enumerate(sets):
         if (key := frozenset(map(id, changes))) not in tried:
             tried.add(key)
             yield Conditions(changes)
-            if is_scripted and at < 3:
-                yield Conditions(changes, unoptimised=True)
+            if scripts and at < 3:
+                yield Conditions(changes, cold=scripts)
     if not lab.region.checked and lab.region.call.stops_after is not None:
         yield Conditions(
             lab.recurring(), to_end=True
@@ -189,7 +188,7 @@ def _verdict(lab: Lab, cure: Conditions, stock: Attempt) -> Verdict:
     ]
     if cure.to_end:
         leads.append(Lead(Cause.EARLY_STOP.value, partial(early_stop.unfilled, lab, cure)))
-    if cure.unoptimised:
+    if cure.cold:
         leads.append(Lead.of(compile.optimised_script(lab, stock)))
     return Verdict(leads, cure)
 

@@ -71,9 +71,7 @@ class Regions:
         is_observed = is_narrow or checked or Habit.REFILLS_CTX in habits
         # With other ranks about, a recomputation may not be repeatable, so there is no second try with TorchScript.
         region.open_forward(
-            not self.examiner.stock_first
-            and Sighting.SCRIPTED in state.sighted
-            and distributed.is_distributed()
+            not self.examiner.stock_first and bool(state.scripts) and distributed.is_distributed()
         )
         if is_observed and Sighting.COMPILED not in state.sighted:
             region.observe(is_narrow)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rematch._torch import checkpointing, distributed
+from rematch._torch import checkpointing, distributed, modules
 from rematch.recompute.difference import Comparison, Difference
 from rematch.recompute.region import Region, record_output, running
 from rematch.recompute.remedy import Conditions
@@ -85,7 +85,9 @@ def recompute(
         with ExitStack() as stack:
             if conditions.restore:
                 restore(conditions.restore, stack)
-            if conditions.unoptimised or region.is_pinned:
+            for script in conditions.cold:
+                modules.forget_optimisation(script)
+            if region.is_pinned:
                 stack.enter_context(torch.jit.optimized_execution(False))
             with ExitStack() as inner:
                 if call.traits.forward_has_grad:

@@ -16,7 +16,7 @@ class Conditions:
     restore: Sequence[Change] = ()
     to_end: bool = False
     context: Context | None = None  # in place of that from `context_fn`
-    unoptimised: bool = False  # TorchScript keeps to a function's first graph
+    cold: Sequence[object] = ()  # TorchScript functions that run as if for the first time
 
 
 STOCK = Conditions()

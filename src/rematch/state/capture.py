@@ -44,6 +44,7 @@ class State:
         self.modules: list[set[int]] = []
         self.indexes: list[TensorIndex] = []
         self.consumables: list[tuple[str, Path]] = []
+        self.scripts: list[Any] = []
         self.variables: dict[str, Path] = {}
         self._rarely_watched: list[Snapshot] = []
         self._streams = streams.Streams([])
@@ -77,6 +78,7 @@ class State:
                 self._add_rarely_watched(References.of_plain(walk.tables, bounds.MOST_PLAIN_ITEMS))
             self._add_streams(walk.streams)
             self.consumables += walk.consumables
+            self.scripts += walk.scripts
         if handed.locals:
             self.parts.append(ThreadLocals(handed.locals))
         if handed.inputs:

@@ -58,7 +58,7 @@ def other_graph(lab: Lab, failed: Attempt) -> Explanation | None:
 
 
 def optimised_script(lab: Lab, failed: Attempt) -> Finding:
-    """For a recomputation that matches only with TorchScript kept from optimising."""
+    """For a recomputation that matches only if TorchScript runs a function as at its first call."""
     evidence = Evidence(lab, failed)
     return evidence.finding(
         Cause.COMPILE,
@@ -69,7 +69,7 @@ def optimised_script(lab: Lab, failed: Attempt) -> Finding:
         confirmed=True,
         repaired_by_run=True,
         first_op=None,
-        notes=["confirmed: with TorchScript's optimisation off, the recomputation matches the forward"],
+        notes=["confirmed: with the function's first graph, the recomputation matches the forward"],
     )
 
 

@@ -266,7 +266,7 @@ class Reach(Walk):
 
     def _scripted(self, module: nn.Module, path: Path) -> None:
         """TorchScript keeps a module's members in C++, where only its tensors and its mode can be watched."""
-        self.sighted |= Sighting.SCRIPTED
+        self.scripts.append(module)
         for members, aspect in (
             (module.named_children(), Aspect.VALUE),
             (module.named_buffers(recurse=False), Aspect.BUFFER),

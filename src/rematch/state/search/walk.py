@@ -59,7 +59,6 @@ class Sighting(enum.Flag):
 
     NOTHING = 0
     COMPILED = enum.auto()
-    SCRIPTED = enum.auto()
     FSDP = enum.auto()
     ZERO3 = enum.auto()
     GRAD_MODE = enum.auto()  # the user's code asks whether gradients are on
@@ -82,6 +81,7 @@ class Walk(abc.ABC):
         self.locals: list[tuple[Any, Path]] = []
         self.variables: dict[str, Path] = {}  # where each context variable was found, by its own name
         self.consumables: list[tuple[str, Path]] = []
+        self.scripts: list[Any] = []  # TorchScript's functions and modules
         self.tables: list[tuple[Any, Path]] = []  # containers too long to look into at every call
         self.large: list[Path] = []  # where it holds a large tensor
         self.seen: set[int] = set()
@@ -184,7 +184,7 @@ class Walk(abc.ABC):
 
     def opaque(self, value: Any, path: Path) -> None:
         if module_internals.is_scripted(type(value)):
-            self.sighted |= Sighting.SCRIPTED
+            self.scripts.append(value)
         self.push(module_internals.python_behind(value), path)
         if bounds.is_consumable(type(value)):
             self.consumables.append((type(value).__name__, path))
