@@ -21,6 +21,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from rematch._support.patching import replace
+from rematch._torch.autograd import backward_id
 
 _stock: Any = torch.utils.checkpoint
 CheckpointError: type[Exception] = getattr(_stock, "CheckpointError", RuntimeError)
@@ -54,7 +55,7 @@ def check_internals() -> None:
         needs = {
             generator: "_checkpoint_hook fn args kwargs context_fn recompute_context preserve_rng_state",
             "_recomputation_hook": "recomp_counter recomputed weak_holders handles _Handle early_stop",
-            "_checkpoint_hook": "is_recomputed recompute_fn _StopRecomputationError",
+            "_checkpoint_hook": "is_recomputed metadata_fn recompute_fn _StopRecomputationError",
             "CheckpointFunction": "run_function preserve_rng_state",
         }
         for owner, wanted in needs.items():
@@ -143,17 +144,37 @@ class Frame:
         self.context.storage.clear()
         self.context = self._cell.cell_contents = nullcontext()
 
-    def deliver(self, tensors: Sequence[Tensor]) -> None:
-        """Hand the recomputed tensors to the backward pass that asked for them."""
+    def skip_metadata(self) -> None:
+        """Spare torch its note of each saved tensor's shape, for a listener that compares the shapes itself."""
+        frame: Any = self._frame()
+        frame.metadata_fn = None
+
+    def run_as_stock(self, args: Sequence[Any]) -> None:
+        frame: Any = self._frame()
+        if frame.metadata_fn is None:
+            frame.metadata_fn, frame.x_metadatas = (lambda _: None), [None] * len(self._holders)
+            frame.ignore_saved_mismatch = False
+        self.run(args, None)
+
+    def deliver(self, tensors: Sequence[Tensor], asked: int) -> None:
+        """Hand the recomputed tensors to the backward pass that asked for the one at index `asked`.
+
+        Where torch has no shapes to compare, the others bypass its bookkeeping, and `take_delivered` has them.
+        """
         frame: Any = self._frame()
         task = next(key for key, done in reversed(frame.is_recomputed.items()) if not done)
-        recomputed = frame.recomputed[task]
-        for reference, tensor in zip(self._holders, tensors, strict=False):
-            if (holder := reference()) is not None:
+        is_compared = frame.metadata_fn is None
+        direct = -2 - task if is_compared and task == backward_id() else None
+        for at, (reference, tensor) in enumerate(zip(self._holders, tensors, strict=False)):
+            if (holder := reference()) is None:
+                continue
+            if direct is None or at == asked:
                 handle = holder.handles[task] = _stock._Handle()
-                recomputed[handle] = tensor
+                frame.recomputed[task][handle] = tensor
+            else:
+                holder.handles[task], holder.handles[direct] = None, tensor
         frame.recomp_counter[task] = len(tensors)
-        if not frame.forward_completed and len(tensors) > len(self._holders):
+        if is_compared or (not frame.forward_completed and len(tensors) > len(self._holders)):
             frame.ignore_saved_mismatch = True
 
     def bypass_input_check(self, args: list[Any]) -> None:
@@ -165,6 +186,12 @@ class Frame:
         frame.input_saver = SimpleNamespace(
             grad_fn=SimpleNamespace(get_args=lambda _: inputs, saved_tensors=())
         )
+
+
+def take_delivered(holder: Any) -> Tensor | None:
+    """The tensor that `Frame.deliver` left with this holder for the running backward pass, once."""
+    tensor: Tensor | None = holder.handles.pop(-2 - backward_id(), None)
+    return tensor
 
 
 def is_selective(context: Any) -> bool:

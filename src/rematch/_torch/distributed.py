@@ -6,6 +6,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+_world = dist.distributed_c10d._world if dist.is_available() else None
+
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
@@ -21,12 +23,12 @@ def rank() -> int:
 def collectives_issued() -> int:
     """A number that grows with each collective that this rank issues."""
     total = 0
-    if is_distributed():
-        for group in list(dist.distributed_c10d._world.pg_map):
-            try:
-                total += group._get_sequence_number_for_group()  # type: ignore[attr-defined,unused-ignore]
-            except (RuntimeError, AttributeError):
-                continue  # A backend that keeps no count: `is_collective` still guards experiments.
+    groups: Any = _world and _world.pg_map
+    for group in list(groups) if groups and is_distributed() else ():
+        try:
+            total += group._get_sequence_number_for_group()
+        except (RuntimeError, AttributeError):
+            continue  # A backend that keeps no count: `is_collective` still guards experiments.
     return total
 
 

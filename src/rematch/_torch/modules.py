@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.utils.parametrize
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -78,6 +79,11 @@ def is_sharded(module: nn.Module) -> bool:
 def is_compiled(value: Any) -> bool:
     attributes = vars(value)
     return "_torchdynamo_orig_callable" in attributes or attributes.get("_compiled_call_impl") is not None
+
+
+def hooks_made() -> int:
+    """A number that grows with each hook that is registered."""
+    return int(RemovableHandle.next_id)
 
 
 def global_hooks() -> Iterator[dict[int, Any]]:

@@ -121,7 +121,7 @@ class Examiner:
         # A comparison may wait for the optimizer only if nothing about this call could need mending.
         is_routine = lab.expected.is_routine and not (region.checked or is_new or region.in_forward)
         wait = not is_routine or any(
-            one not in conditions.restore and not lab.is_idle(one.path) for one in lab.from_outside()
+            _could_matter(lab, one) for one in lab.from_outside() if one not in conditions.restore
         )
         if self.stock_first or not region.graphs or region.graphs == compiler.graphs_made():
             return self._attempt(lab, conditions, wait)
@@ -251,6 +251,12 @@ class Examiner:
                 self.audience,
             )
         return None
+
+
+def _could_matter(lab: Lab, change: Change) -> bool:
+    """For a suspect that has been harmless so far. Ambient ones differ at every call on a GPU's backward thread."""
+    path = change.path
+    return path.root is not Root.AMBIENT and not lab.is_idle(path) and lab.region.state.mentions(path.name)
 
 
 def _is_unrepeatable(lab: Lab) -> bool:

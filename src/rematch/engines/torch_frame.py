@@ -12,7 +12,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from rematch._torch import autograd, checkpointing
-from rematch._torch.checkpointing import Frame, Pack, Unpack
+from rematch._torch.checkpointing import Frame, Pack, Unpack, take_delivered
 from rematch.engines.base import Policy, ResultsSpent, Unpacked, UnpackedTwice, go_on
 from rematch.recompute.call import Call, Selection, Traits
 from rematch.recompute.region import Region
@@ -92,6 +92,8 @@ class _Listener:
         self._is_recomputing = self._results_are_spent = False
         self._kept: list[weakref.ref[Any]] = []
         self._kept_for = 0
+        if not region.checked:
+            self.frame.skip_metadata()
 
     def wrap_hooks(self, pack: Pack, unpack: Unpack) -> tuple[Pack, Unpack]:
         region = self.region
@@ -104,11 +106,13 @@ class _Listener:
 
         # This closure must not name itself: a cycle would keep the inputs alive until the next collection.
         def watched_unpack(holder: Any) -> Tensor:
-            region.unpacking = holder.index
-            try:
-                tensor = unpack(holder)
-            except Exception as error:
-                tensor = self._recover(error, holder, unpack)
+            tensor = take_delivered(holder)
+            if tensor is None:
+                region.unpacking = holder.index
+                try:
+                    tensor = unpack(holder)
+                except Exception as error:
+                    tensor = self._recover(error, holder, unpack)
             if self._is_watchful:
                 self._keep(holder, tensor)
             return tensor
@@ -120,15 +124,16 @@ class _Listener:
 
     def recompute(self, *args: Any) -> None:
         region, frame, self._is_recomputing = self.region, self.frame, True
+        asked = region.unpacking
         if region.in_forward and region.call.traits.is_converted:
             raise BackwardInForward
         if self._results_are_spent:
             go_on(self.policy.note(region, ResultsSpent()))
         attempt = go_on(self.policy.recompute(region, args))
         if attempt is None:
-            frame.run(args, None)
+            frame.run_as_stock(args)
         else:
-            frame.deliver([box[0] for box in attempt.boxes])
+            frame.deliver([box[0] for box in attempt.boxes], asked)
             self._is_watchful |= region.recomputed is not None
             if checkpointing.is_selective(
                 frame.context

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +48,7 @@ class Attempt:
 
 
 Around = Callable[[Attempt], AbstractContextManager[Any]]
+_NOTHING = nullcontext()
 
 
 def recompute(
@@ -64,53 +65,54 @@ def recompute(
     Without a `recorder` nothing is kept for backward. With `isolate`, context variables end as they began.
     """
     call, conditions, boxes = region.call, attempt.conditions, attempt.boxes
-    stop_at, count = None if conditions.to_end else call.stops_after, 0
+    stop_at = None if conditions.to_end else call.stops_after
+    record = None if recorder is None or recorder.is_plain else recorder.add
+    is_dry = recorder is None and Habit.RECOMPUTES_IN_FORWARD not in region.site.habits
 
     def pack(tensor: Tensor) -> Box:
-        nonlocal count
-        if count == stop_at:  # The function caught the stop below and went on.
+        if len(boxes) == stop_at:  # The function caught the stop below and went on.
             raise checkpointing.StopEarly
-        count += 1
-        box = [tensor.detach() if tensor.requires_grad else tensor]
-        if recorder is not None:
-            recorder.add(tensor)
-            boxes.append(box)
-        elif Habit.RECOMPUTES_IN_FORWARD not in region.site.habits:
-            box.clear()
-        if count == stop_at:
+        if record is not None:
+            record(tensor)
+        box = [] if is_dry else [tensor.detach() if tensor.requires_grad else tensor]
+        boxes.append(box)
+        if len(boxes) == stop_at:
             raise checkpointing.StopEarly
         return box
 
     def run() -> None:
+        with (
+            checkpointing.collecting(pack, _unbox) if call.traits.forward_has_grad else _NOTHING,
+            _NOTHING if torch.is_grad_enabled() else torch.enable_grad(),
+            _NOTHING if around is None else around(attempt),
+        ):
+            try:
+                attempt.output = call.run(_own(region, args), conditions.context and conditions.context())
+            except checkpointing.StopEarly:
+                pass
+            except Exception as error:
+                attempt.error = error
+        if recorder is not None:
+            if not call.traits.forward_has_grad:
+                record_output(recorder, attempt.output)
+            elif record is None:
+                recorder.tensors = [box[0] for box in boxes]
+            attempt.saves = recorder.of_recomputation(like)
+
+    def run_altered() -> None:
         with ExitStack() as stack:
-            if conditions.restore:
-                restore(conditions.restore, stack)
+            restore(conditions.restore, stack)
             for script in conditions.cold:
                 modules.forget_optimisation(script)
             if region.is_pinned:
                 stack.enter_context(torch.jit.optimized_execution(False))
-            with ExitStack() as inner:
-                if call.traits.forward_has_grad:
-                    inner.enter_context(checkpointing.collecting(pack, _unbox))
-                if not torch.is_grad_enabled():
-                    inner.enter_context(torch.enable_grad())
-                if around is not None:
-                    inner.enter_context(around(attempt))
-                try:
-                    attempt.output = call.run(_own(region, args), conditions.context and conditions.context())
-                except checkpointing.StopEarly:
-                    pass
-                except Exception as error:
-                    attempt.error = error
-            if recorder is not None:
-                if not call.traits.forward_has_grad:
-                    record_output(recorder, attempt.output)
-                attempt.saves = recorder.of_recomputation(like)
+            run()
 
+    start = run_altered if conditions.restore or conditions.cold or region.is_pinned else run
     outer, running.recomputing = running.recomputing, region
     collectives = distributed.collectives_issued()
     try:
-        isolated(run) if isolate else run()
+        isolated(start) if isolate else start()
     finally:
         running.recomputing = outer
         attempt.communicated = distributed.collectives_issued() != collectives

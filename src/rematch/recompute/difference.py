@@ -86,6 +86,12 @@ class Comparison:
 
     def now(self) -> Difference:
         """On an accelerator this waits for the device."""
+        if (
+            self.forward.forms == self.again.forms
+            and not self.forward.early
+            and fingerprint.are_identical(self.forward.prints, self.again.prints)
+        ):
+            return Difference()
         return self.of_forms() or self.of_values(iter(fingerprint.fetch(self.prints())))
 
 

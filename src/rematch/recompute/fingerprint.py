@@ -8,8 +8,9 @@ Fingerprints stay on their device until `fetch` reads many at once.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,7 +19,8 @@ from torch import Tensor
 from rematch._torch.tensors import local
 from rematch._torch.threadstate import Unobserved, without_autocast
 
-_WHOLE = 256  # elements; a float tensor up to this size is its own fingerprint,
+_SAMPLE = 256  # elements that are read of a weight
+_WHOLE = 1024  # elements; a float tensor up to this size is its own fingerprint,
 _WHOLE_EXACT = 1 << 14  # and any other up to this many bytes
 _LEAST_SIDE = 16
 _ROW = 1021  # a prime, so that rows of summed words line up with no dimension of the tensor
@@ -37,7 +39,7 @@ class Reading(NamedTuple):
 
     order: tuple[int, ...] = ()  # its dimensions as they lie in memory; empty if that is their own order
     repeated: tuple[int, ...] = ()  # dimensions that `expand` made, of which one index is read
-    is_sample: bool = False
+    strides: tuple[int, ...] = ()  # set if only a sample was read, straight from memory with these strides
 
 
 class Fingerprint(NamedTuple):
@@ -45,7 +47,7 @@ class Fingerprint(NamedTuple):
     reading: Reading
 
 
-_IN_ORDER, _SAMPLED = Reading(), Reading(is_sample=True)
+_IN_ORDER = Reading()
 
 
 def take(tensor: Tensor, like: Fingerprint | None = None, sample: bool = False) -> Fingerprint | None:
@@ -57,14 +59,16 @@ def take(tensor: Tensor, like: Fingerprint | None = None, sample: bool = False) 
     if dense is None or not (size := dense.numel()):
         return None
     reading = _reading(dense, sample) if like is None else like.reading
-    if reading.order:
+    if reading.strides and dense.stride() == reading.strides:
+        step = size // _SAMPLE + 1 | 1
+        dense = dense.as_strided(((size - 1) // step + 1,), (step,))
+    elif reading.order:
         if len(reading.order) != dense.dim():
             return None
         for dim in reading.repeated:
             dense = dense.narrow(dim, 0, 1)
         dense = dense.permute(reading.order)
-    if reading.is_sample:
-        dense = dense.reshape(-1)[:: size // _WHOLE + 1 | 1]
+        dense = dense.reshape(-1)[:: size // _SAMPLE + 1 | 1] if reading.strides else dense
     if dense.is_complex():
         dense = torch.view_as_real(dense.resolve_conj())
     return Fingerprint(_project(dense) if _is_castable(dense.dtype) else _sum_exactly(dense), reading)
@@ -92,6 +96,16 @@ def fetch(prints: Sequence[Fingerprint | None]) -> list[Fingerprint | None]:
     return fetched
 
 
+def are_identical(first: Mapping[int, Fingerprint], second: Mapping[int, Fingerprint]) -> bool:
+    """The usual answer, quickly. False may also mean that they are on an accelerator."""
+    with Unobserved():
+        for at, (values, _) in first.items():
+            other = second[at].values if at in second else None
+            if other is None or not (values.is_cpu and other.is_cpu and torch.equal(values, other)):
+                return False
+    return True
+
+
 def distance(a: Fingerprint | None, b: Fingerprint | None) -> float:
     """For fetched floats an estimate of |x - y| / |x|. It is zero where the two cannot be compared."""
     if a is None or b is None or a.reading != b.reading:
@@ -117,12 +131,17 @@ def rounding(dtypes: Iterable[torch.dtype]) -> float:
 
 
 def _reading(tensor: Tensor, sample: bool) -> Reading:
-    if tensor.is_contiguous():
-        return _SAMPLED if sample else _IN_ORDER
-    strides = tensor.stride()
+    if not sample and tensor.is_contiguous():
+        return _IN_ORDER
+    return _reading_of(tensor.shape, tensor.stride(), sample)
+
+
+@functools.lru_cache(maxsize=1024)
+def _reading_of(shape: tuple[int, ...], strides: tuple[int, ...], sample: bool) -> Reading:
     order = tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim] or -math.inf))
     repeated = tuple(dim for dim, stride in enumerate(strides) if not stride)
-    return Reading(order, repeated, sample and tensor.permute(order).is_contiguous())
+    span = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) + 1
+    return Reading(order, repeated, strides if sample and not repeated and span == math.prod(shape) else ())
 
 
 def _is_castable(dtype: torch.dtype) -> bool:

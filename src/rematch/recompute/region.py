@@ -144,7 +144,7 @@ class Region:
             self.state.end_forward()
         if Sighting.COMPILED in self.state.sighted:
             self.graphs = compiler.graphs_made()
-        changes = self.state.changes()
+        changes = self.state.changes(ambient=self.checked)
         self.writes = {one.path.key: Write.of(one, needs_digest(one)) for one in changes}
         if not self.in_forward and observation is not None:
             self._learn(observation, changes)

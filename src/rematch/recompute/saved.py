@@ -18,10 +18,10 @@ from rematch.recompute.fingerprint import Fingerprint
 from rematch.recompute.witness import Witnesses
 from rematch.state.change import Path
 
-Form = tuple[Any, torch.dtype, torch.device]  # led by the shape
+Form = tuple[Any, torch.dtype]  # shape and type
 
 _NOWHERE = frames.Stack()
-_form, _is_nested = attrgetter("shape", "dtype", "device"), attrgetter("is_nested")
+_form = attrgetter("shape", "dtype")
 
 
 class Saved(NamedTuple):
@@ -106,6 +106,11 @@ class Recorder:
             if self.is_early is not None and self.is_early(at, tensor):
                 self.early[at] = fingerprint.take(tensor)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it needs nothing from the moment of saving, so that a recomputation may just fill `tensors`."""
+        return not (self.in_full or self.located or self.is_early)
+
     def clear(self) -> None:
         self.tensors = []
 
@@ -119,14 +124,23 @@ class Recorder:
             def is_usable(at: int) -> bool:
                 tensor = tensors[at]
                 is_stable = at not in saves.overwritten and id(_whole(tensor)) not in rewritten
-                return is_stable and not _is_scratch(tensor) and internals.local(tensor) is not None
+                return is_stable and not _is_scratch(tensor)
+
+            def is_readable(at: int) -> bool:
+                return is_usable(at) and internals.local(tensors[at]) is not None
 
             chosen: Any = range(len(tensors))
             if witnesses is not None and tensors:
-                shape = hash(tuple([node - self.nodes[0] for node in self.nodes]))
+                shape = hash(
+                    (
+                        len(tensors),
+                        sum(self.nodes) - len(tensors) * self.nodes[0],
+                        self.nodes[-1] - self.nodes[0],
+                    )
+                )
                 known = witnesses.known(shape)
                 saves.is_routine = known is not None
-                ends = witnesses.choose(shape, tensors, self.nodes, is_usable) if known is None else known
+                ends = witnesses.choose(shape, tensors, self.nodes, is_readable) if known is None else known
                 chosen = chosen if self.in_full else ends
             self._take(saves, {at: None for at in chosen if is_usable(at)})
         return saves
@@ -136,19 +150,20 @@ class Recorder:
         with Unobserved(), without_autocast():
             saves = self._saves({})
             self._take(saves, dict.fromkeys(range(len(saves))) if forward is None else forward.prints)
-            self._take(saves, {at: saves.early[at] for at in saves.overwritten & saves.early.keys()})
+            if saves.early:
+                self._take(saves, {at: saves.early[at] for at in saves.overwritten & saves.early.keys()})
         return saves
 
     def _saves(self, paths: Mapping[int, Path]) -> Saves:
         if self.fault is not None:
             raise self.fault
         tensors = self.tensors
-        if any(map(_is_nested, tensors)):
-            forms = [((), one.dtype, one.device) if one.is_nested else _form(one) for one in tensors]
-        else:
+        try:
             forms = list(map(_form, tensors))
-        saves, versions = Saves(forms, self.nodes[:]), list(map(internals.version, tensors))
-        if versions != self.versions:
+        except RuntimeError:  # A nested tensor has no shape.
+            forms = [((), one.dtype) if one.is_nested else _form(one) for one in tensors]
+        saves = Saves(forms, self.nodes[:])
+        if self.versions and (versions := list(map(internals.version, tensors))) != self.versions:
             saves.overwritten = frozenset(at for at, now in enumerate(versions) if now != self.versions[at])
         if self.early:
             saves.early = {at: one for at, one in self.early.items() if one is not None}

@@ -26,6 +26,7 @@ from rematch.state.watchlist import Depth, Watchlist
 
 # Leaving the stack of `restore` resets these, or nothing can: they have no present to put back.
 _SCOPED = (Dispatch, Modes, ContextVariables, Inputs)
+_AMBIENT = 3  # the parts that every state starts with
 _LEAVES = ATOMS | {type(MISSING), streams.Position, DispatchKeys}
 
 
@@ -48,7 +49,8 @@ class State:
         self.variables: dict[str, Path] = {}
         self._rarely_watched: list[Snapshot] = []
         self._streams = streams.Streams([])
-        self.parts: list[Snapshot] = [Dispatch(), Settings(), Modes(), ContextVariables()]
+        self.parts: list[Snapshot] = [Dispatch(), Settings(), Modes()]
+        self._context: ContextVariables | None = ContextVariables()
         if values.REGISTERED:
             self.parts.append(values.Values(values.REGISTERED))
         sources = [*own_streams, *watchlist.streams]
@@ -86,6 +88,10 @@ class State:
         if self.depth:
             self._add_rarely_watched(reach.definitions)
         self.variables |= handed.variables
+        # Libraries keep many context variables of their own, so a quick snapshot needs a reason to compare them.
+        if self._context is not None and (self.depth or self.variables or self.watchlist.needed):
+            self.parts.insert(_AMBIENT, self._context)
+            self._context = None
 
     def add_behind(self, found: Iterable[tuple[Any, Path]], is_deep: bool = True) -> None:
         """Capture what lies behind values that the first search did not come to."""
@@ -114,9 +120,9 @@ class State:
             drawn = [one for one, _ in self._streams.positions if streams.is_global(one.source)]
             self.watchlist.streams += [one for one in drawn if one.source not in known]
 
-    def changes(self) -> list[Change]:
-        with Unobserved():
-            return self._told([(part, part.changes()) for part in self.parts])
+    def changes(self, ambient: bool = True) -> list[Change]:
+        """Without `ambient`, dispatch keys, settings and modes are not looked at."""
+        return self.since(self.parts if ambient else self.parts[_AMBIENT:])
 
     def survey(self, wanted: Container[int] = ()) -> tuple[list[Change], list[Snapshot]]:
         """How the present differs, and snapshots from which the present can be put back.
@@ -124,12 +130,14 @@ class State:
         A part that has not changed serves as its own present. `wanted` is for `Tensors.again`.
         """
         with Unobserved():
-            found = [(part, part.changes()) for part in self.parts]
-            present = [
-                part if not changes else part.again(wanted) if isinstance(part, Tensors) else part.again()
-                for part, changes in found
-                if type(part) not in _SCOPED
-            ]
+            found = [(part, changes) for part in self.parts if (changes := part.changes())]
+            if not found:
+                return [], [part for part in self.parts if type(part) not in _SCOPED]
+            fresh = {
+                id(part): part.again(wanted) if isinstance(part, Tensors) else part.again()
+                for part, _ in found
+            }
+        present = [fresh.get(id(part), part) for part in self.parts if type(part) not in _SCOPED]
         return self._told(found), [part for part in present if part is not None]
 
     def present_behind(self, changes: Sequence[Change]) -> list[Snapshot]:
@@ -147,13 +155,14 @@ class State:
         if not new:
             return []
         beyond = State(self.watchlist, Depth.QUICK)
-        beyond.parts, beyond.names = [], self.names[:1]
+        beyond.parts, beyond.names, beyond._context = [], self.names[:1], None
         beyond.add_behind(new)
         return [part for part in beyond.parts if type(part) not in _SCOPED]
 
     def since(self, present: list[Snapshot]) -> list[Change]:
         with Unobserved():
-            return self._told([(part, part.changes()) for part in present])
+            found = [(part, changes) for part in present if (changes := part.changes())]
+        return self._told(found) if found else []
 
     def _told(self, found: list[tuple[Snapshot, list[Change]]]) -> list[Change]:
         """Each changed place once, without a training engine's own. The watchlist learns of hidden ones."""

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rematch._torch.modules import hooks_made
 from rematch._torch.tensors import follow
 from rematch.state.change import ATOMS, MISSING, Aspect, Change, Path, Root, same
 
@@ -87,6 +88,10 @@ class References:
         self.values: list[Any] = []
         self.where: list[tuple[Path | Scope, type | None]] = []
         self.scopes: list[Scope] = []
+        self.hookless: list[
+            Any
+        ] = []  # empty tables of hooks, and the count of hooks at which they were last seen so
+        self.hooks_made = hooks_made()
         self.sized: list[Any] = []
         self.sizes: list[int] = []
         self.sequences: list[Any] = []
@@ -126,6 +131,11 @@ class References:
         self.scopes.append(Scope(mapping, tuple(_plain(mapping).keys(mapping)), path_of, owner))
         self._add_size(mapping)
 
+    def add_hookless(self, hooks: dict[int, Any], path_of: Callable[[Any, Any], Path | None]) -> None:
+        """Most tables of hooks are empty, and need no look until a hook has been registered somewhere."""
+        self.scopes.append(Scope(hooks, (), path_of, None))
+        self.hookless.append(hooks)
+
     def add_plain_items(self, mapping: dict[Any, Any], path: Path) -> None:
         """Watch a dict of numbers and strings, without running Python for each of them."""
         self.add_scope(mapping, lambda key, _: path.item(key))
@@ -162,6 +172,10 @@ class References:
         return bool(self.cells or self.keys or self.sized or self.places)
 
     def is_current(self) -> bool:
+        if self.hookless and (count := hooks_made()) != self.hooks_made:
+            if any(self.hookless):
+                return False
+            self.hooks_made = count
         try:
             return (
                 all(map(is_, map(_cell_contents, self.cells), self.cell_values))

@@ -290,7 +290,7 @@ class Reach(Walk):
 
     def _hooks(self, hooks: dict[int, Any], path: Path, name: str) -> None:
         path_of = hook_path(path, name, _is_observer)
-        self.references.add_scope(hooks, path_of)
+        (self.references.add_scope if hooks else self.references.add_hookless)(hooks, path_of)
         for key, hook in list(hooks.items()):
             if (where := path_of(key, hook)) is not None:
                 self.references.add_entry(hooks, key, hook, where)
