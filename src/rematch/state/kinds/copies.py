@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from rematch._torch import tensors as internals
 
 SMALL = 1 << 16  # bytes; a tensor up to this size costs next to nothing to hold or compare
 LARGEST_GUESS = 1 << 20  # no larger tensor is copied before it has been seen to change
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Allowance:
@@ -75,12 +75,10 @@ def without_repeats(tensor: Tensor) -> Tensor:
 
 def holds(copy: Held, tensor: Tensor) -> bool:
     """Whether `copy` has the very bytes of `tensor`. On an accelerator this waits for the device."""
-
-    def as_bytes(one: Tensor) -> Any:
-        flat = one.resolve_conj().resolve_neg().reshape(-1).contiguous()
-        return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
-
     a, b = without_repeats(tensor), copy.tensor
     if a.shape != b.shape or a.dtype != b.dtype or a.device != b.device:
         return False
-    return (a.element_size() > 1 and torch.equal(a, b)) or torch.equal(as_bytes(a), as_bytes(b))
+    if a.is_complex():
+        a, b = (torch.view_as_real(one.resolve_conj()) for one in (a, b))
+    bits = _INTEGERS[a.element_size()]  # As floats, NaN would differ from itself.
+    return torch.equal(a.resolve_neg().view(bits), b.view(bits))
