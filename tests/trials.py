@@ -14,6 +14,7 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 import rematch
+from simulated.placement import device
 
 WRAPPER_NAMES = re.compile(r"(_checkpoint_wrapped_module|_fsdp_wrapped_module|_forward_module)\.")
 
@@ -38,8 +39,8 @@ def _local(tensor):
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def train(model, loss_of, optimizer=None, backward=torch.Tensor.backward, steps=2):
-    """At least two optimizer steps, so that the second shows whatever the first left behind."""
+def train(model, loss_of, optimizer=None, backward=torch.Tensor.backward, steps=4):
+    """Each step shows what the last left behind. rematch checks the first two in full, and not the others."""
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.01)
     model.train()
     result = {}
@@ -49,9 +50,8 @@ def train(model, loss_of, optimizer=None, backward=torch.Tensor.backward, steps=
         backward(loss)
         result |= {f"loss in step {step}": loss.detach(), **snapshot(model, step)}
         optimizer.step()
-    return result | {
-        "next random numbers": torch.tensor([torch.rand(()), random.random(), numpy.random.rand()])
-    }
+    draws = [torch.rand(()), torch.rand((), device=device()).item(), random.random(), numpy.random.rand()]
+    return result | {"next random numbers": torch.tensor(draws)}
 
 
 def differences(expected, found):

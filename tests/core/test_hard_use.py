@@ -94,7 +94,7 @@ def test_a_long_table_of_numbers_is_restored_once_a_checked_call_has_seen_it_cha
             table[7] *= 0.9
             return loss
 
-        return train(stack(lambda: lambda x, table: x * table[7]), loss_of, steps=4)
+        return train(stack(lambda: lambda x, table: x * table[7]), loss_of)
 
     trial(job, check_rate=0).assert_repaired("gradient", "mutated-argument", "table[7]")
 

@@ -23,7 +23,7 @@ def test_an_attribute(reentrant):
     result = trial(stack_job(Scale, rescaled_afterwards, reentrant=reentrant))
     finding = result.assert_repaired("gradient", "module-state", "middle.scale")
     assert (finding.forward_value, finding.recomputed_value) == ("1.0", "0.5")
-    assert (finding.gradients, finding.occurrences) == ("wrong", 4)
+    assert (finding.gradients, finding.occurrences) == ("wrong", 8)
     assert "mul" in finding.first_op
     assert source_of(finding, "read here") == "return x * self.scale"
     assert source_of(finding, "changed here") == "block.middle.scale *= 0.5"
