@@ -71,9 +71,18 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Causal attention with grouped queries, for tensors shaped (batch, length, heads, head_size)."""
+    """Causal attention with grouped queries, for tensors shaped (batch, length, heads, head_size).
+
+    A GPU has a fused kernel for grouped queries only in half precision, and only from Ampere on. Older cards
+    train in float16, so outside bfloat16 each query head gets its own copy of its keys and values. That costs
+    memory in proportion to the length, where the unfused kernel's grows with its square.
+    """
+    if q.dtype != torch.bfloat16:
+        k, v = (x.unsqueeze(3).expand(-1, -1, -1, q.shape[2] // x.shape[2], -1).flatten(2, 3) for x in (k, v))
+        k, v = k.contiguous(), v.contiguous()  # With one group they would still be views.
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
+    grouped = q.shape[1] != k.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped).transpose(1, 2)
 
 
 class RMSNorm(nn.Module):

@@ -1,11 +1,14 @@
 """Measuring on fake tensors: what CUDA would save, values that are not there, and the model left as it was."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import rematch
+from rematch.planner.hardware import from_table
 
 
 def saved_bytes(function, shape, precision, gpu="A100"):
@@ -56,6 +59,29 @@ HEADS = (4, 16, 4096, 64)
 def test_cuda_and_the_cpu_save_different_tensors(function, precision, cuda, cpu):
     assert saved_bytes(function, HEADS, precision) == pytest.approx(cuda, rel=0.02)
     assert saved_bytes(function, HEADS, precision, "cpu") == pytest.approx(cpu, rel=0.04)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "before_ampere", "grouped", "fused"),
+    [
+        (torch.float16, False, True, True),
+        (torch.float32, False, True, False),
+        (torch.float16, True, True, False),
+        (torch.float16, True, False, True),
+        (torch.bfloat16, True, False, False),
+    ],
+)
+def test_which_attention_is_fused_on_which_card(monkeypatch, dtype, before_ampere, grouped, fused):
+    def attend_in_groups(x):
+        x = x.to(dtype)
+        shared = x[:, :2] if grouped else x
+        with torch.autocast("cpu", enabled=False):
+            return F.scaled_dot_product_attention(x, shared, shared, enable_gqa=grouped)
+
+    card = replace(from_table("A100"), before_ampere=before_ampere)
+    monkeypatch.setattr("rematch.planner.measure.calibrate.calibrate", lambda *_: card)
+    scores = HEADS[2] / HEADS[3]  # for each element of the input
+    assert (saved_bytes(attend_in_groups, HEADS, "32-true", "cuda") < scores) == fused
 
 
 def test_a_boolean_mask_is_saved_as_floats_by_each_attention():

@@ -7,13 +7,16 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
+import rematch
 from config import MODELS
 from harness import peak_bytes
 from legacy_swiglu import LEGACY
 from loss import head_cross_entropy
-from model import GPT, NATIVE, blueprint, materialize, rotary_angles
+from model import GPT, NATIVE, attend, blueprint, job, materialize, rotary_angles
+from rematch.planner.hardware import from_table
 
 MICRO = MODELS["micro"]
 
@@ -130,3 +133,37 @@ def test_the_stand_in_fails_only_when_its_weights_share_a_storage():
     checkpoint(model.transformer.h[0], *inputs, use_reentrant=False).sum().backward()
     with pytest.raises(CheckpointError, match=r"forward: 27\n.*recomputation: 8"):
         checkpoint(pack(model).transformer.h[0], *inputs, use_reentrant=False).sum().backward()
+
+
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_copied_keys_and_values_give_grouped_attention(groups):
+    q, k, v = (torch.randn(2, 5, heads, 8) for heads in (4, groups, groups))
+    by_head = (x.transpose(1, 2) for x in (q, k, v))
+    expected = F.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)
+    torch.testing.assert_close(attend(q, k, v), expected.transpose(1, 2))
+
+
+@pytest.mark.parametrize(
+    ("precision", "before_ampere"), [("bf16-mixed", False), ("32-true", False), ("16-mixed", True)]
+)
+def test_attention_is_planned_as_fused(monkeypatch, precision, before_ampere):
+    card = replace(from_table("A100"), before_ampere=before_ampere)
+    monkeypatch.setattr("rematch.planner.measure.calibrate.calibrate", lambda *_: card)
+
+    def peak(length):
+        options = {"gpu": "cuda", "precision": precision, "micro_batch": 1, "checkpointing": "none"}
+        return rematch.plan(**job(blueprint(MICRO), length), **options).peak_bytes
+
+    assert peak(16384) < 2.1 * peak(8192)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_attention_is_fused_on_this_gpu(dtype):
+    if dtype is torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this card has no bfloat16")
+    q, k, v = (
+        torch.randn(1, 256, heads, 64, device="cuda", dtype=dtype, requires_grad=True) for heads in (8, 2, 2)
+    )
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        attend(q, k, v).sum().backward()

@@ -68,7 +68,9 @@ def plan(
 
     found = find_blocks(model, blocks)
     make_batch = steps.batch_maker(model, batch, seq_len)
-    driver = StepDriver(model, found, make_batch, loss or steps.default_loss, hardware.cuda)
+    driver = StepDriver(
+        model, found, make_batch, loss or steps.default_loss, hardware.cuda, hardware.before_ampere
+    )
     search = BatchSearch(driver, job, read_optimizer(optimizer), hardware, int(capacity * (1 - headroom)))
     search.run(job.micro_batches(micro_batch), allowed)
 

@@ -53,6 +53,7 @@ class Hardware:
     region_seconds: float = 0.0
     attention: float | None = None  # where it was timed apart from matrix products
     calibrated: bool = False
+    before_ampere: bool = False  # no flash attention, and no fused attention at all in bfloat16
 
     @property
     def workspace(self) -> int:

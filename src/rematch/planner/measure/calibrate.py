@@ -87,6 +87,7 @@ def calibrate(name: str, dtype: torch.dtype) -> Hardware:
         region_seconds=region_seconds,
         attention=attention,
         calibrated=True,
+        before_ampere=cuda and properties.major < 8,
     )
 
 

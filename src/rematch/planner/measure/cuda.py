@@ -37,6 +37,10 @@ _COMPOSITES = (F.multi_head_attention_forward, F.normalize, torch.Tensor.backwar
 class AsOnCuda(TorchFunctionMode):
     """Only shapes, dtypes and what is saved are right under it: the values of its results mean nothing."""
 
+    def __init__(self, before_ampere: bool) -> None:
+        super().__init__()
+        self._before_ampere = before_ampere
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
@@ -60,10 +64,13 @@ class AsOnCuda(TorchFunctionMode):
                     return func(*args, **kwargs)
         if name in ("softmax", "log_softmax") and args and args[0].dtype == torch.float16:
             return _softmax_of_float16(name, func, args, kwargs)
+        if func is F.scaled_dot_product_attention:
+            return _attention(self._before_ampere, *args, **kwargs)
         return _KERNELS.get(func, func)(*args, **kwargs)
 
 
 def _attention(
+    before_ampere: bool,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -80,8 +87,9 @@ def _attention(
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(attn_mask, -torch.inf)
     width, half = query.shape[-1], query.dtype in _HALVES
     fused = all(each.dim() == 4 and each.stride(-1) == 1 for each in (query, key, value))
-    square = query.shape[-2] == key.shape[-2]
-    if fused and half and attn_mask is None and width == value.shape[-1] <= 256 and (square or not is_causal):
+    fused = fused and not (before_ampere and query.dtype == torch.bfloat16)
+    square, flash = query.shape[-2] == key.shape[-2], fused and half and not before_ampere
+    if flash and attn_mask is None and width == value.shape[-1] <= 256 and (square or not is_causal):
         if width % 8:
             query, key, value = (F.pad(each, (0, -width % 8)) for each in (query, key, value))
         output = kernels.flash_attention(query, key, value, dropout_p, is_causal)
@@ -142,7 +150,6 @@ def _softmax_of_float16(name: str, func: Any, args: Any, kwargs: Any) -> Any:
 
 
 _KERNELS: dict[Any, Any] = {
-    F.scaled_dot_product_attention: _attention,
     F.dropout: _dropout,
     torch.dropout: lambda input, p, train: _dropout(input, p, train),
     F.rms_norm: _rms_norm,

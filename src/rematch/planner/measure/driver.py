@@ -29,10 +29,11 @@ class StepDriver:
     batch: BatchMaker
     loss: Loss
     cuda: bool
+    before_ampere: bool = False
     fakes: Fakes = field(default_factory=Fakes)
 
     def record(self, micro_batch: int, dtypes: Dtypes) -> RecordedStep:
-        recorder = StepRecorder(self.model, self.blocks, dtypes, self.cuda, self.fakes)
+        recorder = StepRecorder(self.model, self.blocks, dtypes, self.cuda, self.fakes, self.before_ampere)
         shapes = "not made"
         with recorder.faked(), _undisturbed():
             if not self.model.training:

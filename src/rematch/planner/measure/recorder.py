@@ -34,9 +34,16 @@ class StepRecorder:
     """
 
     def __init__(
-        self, model: nn.Module, blocks: dict[str, nn.Module], dtypes: Dtypes, cuda: bool, fakes: Fakes
+        self,
+        model: nn.Module,
+        blocks: dict[str, nn.Module],
+        dtypes: Dtypes,
+        cuda: bool,
+        fakes: Fakes,
+        before_ampere: bool = False,
     ) -> None:
-        self._model, self._blocks, self._dtypes, self._cuda, self._fakes = model, blocks, dtypes, cuda, fakes
+        self._model, self._blocks, self._dtypes, self._fakes = model, blocks, dtypes, fakes
+        self._as_on_cuda = AsOnCuda(before_ampere) if cuda else None
         self._writer = TapeWriter(fakes, cuda)
         self.step = RecordedStep(self._writer.tape, self._weights())
         self._marks = BlockMarks(self._writer, self.step)
@@ -72,8 +79,8 @@ class StepRecorder:
         self._modes.enter_context(
             torch.autograd.graph.saved_tensors_hooks(self._marks.pack, self._marks.unpack)
         )
-        if self._cuda:
-            self._modes.enter_context(AsOnCuda())
+        if self._as_on_cuda is not None:
+            self._modes.enter_context(self._as_on_cuda)
         self.step.forward = self.step.tape.mark()
 
     def begin_backward(self) -> None:
