@@ -28,6 +28,17 @@ def default_precision(accelerator: str) -> str:
     return "bf16-true" if accelerator == "tpu" else "32-true"
 
 
+def _under_srun() -> bool:
+    env = os.environ
+    is_shell = env.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    return "SLURM_NTASKS" in env and not is_shell and "TORCHELASTIC_RUN_ID" not in env
+
+
+def one_gpu_each(accelerator: str) -> bool:
+    """Whether SLURM shows this task its own GPU alone, as with `--gpus-per-task=1`. All then call theirs cuda:0."""
+    return accelerator == "cuda" and _under_srun() and torch.cuda.device_count() == 1
+
+
 def layout(accelerator: str, devices: int | str, nodes: int | None) -> tuple[int, int]:
     """Devices per node, and nodes. What the options leave open comes from torchrun, SLURM or the hardware."""
     env = os.environ
@@ -35,9 +46,15 @@ def layout(accelerator: str, devices: int | str, nodes: int | None) -> tuple[int
     launched = None
     if "TORCHELASTIC_RUN_ID" in env:
         launched = int(env["LOCAL_WORLD_SIZE"]), int(env["WORLD_SIZE"]) // int(env["LOCAL_WORLD_SIZE"])
-    elif "SLURM_NTASKS" in env and env.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
+    elif _under_srun():
         machines = int(env.get("SLURM_NNODES", 1))
         launched = int(env["SLURM_NTASKS"]) // machines, machines
+        if "," in env.get("SLURM_STEP_TASKS_PER_NODE", ""):  # "8(x2)" when even, "8,7" when not
+            raise RecipeError(
+                f"SLURM spread the tasks unevenly over the nodes ({env['SLURM_STEP_TASKS_PER_NODE']}): "
+                "give srun --ntasks-per-node"
+            )
+        env.setdefault("SLURM_NTASKS_PER_NODE", str(launched[0]))  # Lightning refuses --ntasks alone.
     found = launched or (max(present, 1), 1)
     chosen = found[0] if devices == "auto" else int(devices), nodes or found[1]
     if chosen[0] < 1:
@@ -47,7 +64,12 @@ def layout(accelerator: str, devices: int | str, nodes: int | None) -> tuple[int
             f"the options ask for {chosen[0]} device(s) on {chosen[1]} node(s), and the launcher started "
             f"{launched[0]} process(es) on {launched[1]}: leave out --devices and --num_nodes"
         )
-    if accelerator == "cuda" and chosen[0] > present:
+    if accelerator == "cuda" and chosen[0] > present and not one_gpu_each(accelerator):
+        if _under_srun():
+            raise RecipeError(
+                f"srun started {chosen[0]} tasks on this node, and this one sees {present} GPUs: "
+                f"give srun --gpus-per-task=1 or --gres gpu:{chosen[0]}"
+            )
         raise RecipeError(
             f"--devices is {chosen[0]}, and this machine has {present} GPU(s). "
             "For CPU ranks, set CUDA_VISIBLE_DEVICES to nothing"

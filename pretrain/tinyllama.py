@@ -72,6 +72,9 @@ def setup(
             cpu_offload=False,
             sharding_strategy="FULL_SHARD",
         )
+        if ranks.one_gpu_each(accelerator):
+            # Lightning counts a node's ranks by this list, and checks `devices` against the GPUs in sight.
+            strategy.parallel_devices, devices = [torch.device("cuda", 0)] * devices, 1
     chosen: Any = precision or ranks.default_precision(accelerator)
     fabric = Fabric(
         accelerator=accelerator, devices=devices, num_nodes=nodes, strategy=strategy, precision=chosen

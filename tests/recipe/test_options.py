@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
+from lightning.fabric import Fabric
 from lightning.fabric.accelerators import XLAAccelerator
 
 import options
@@ -127,3 +129,46 @@ def test_slurm_gives_the_layout_and_options_must_agree(monkeypatch):
     assert ranks.layout("cpu", "auto", None) == (8, 2)
     with pytest.raises(RecipeError, match=r"ask for 4 device.*started 8 process"):
         ranks.layout("cpu", 4, None)
+
+
+@pytest.fixture
+def srun(monkeypatch, tmp_path):
+    """Sets up task 6 of 2 × 4 as far as the launch, with imitated GPUs, and returns its Fabric."""
+
+    def start(gpus, **variables):
+        task = {
+            "NTASKS": "8",
+            "NNODES": "2",
+            "PROCID": "6",
+            "NODEID": "1",
+            "LOCALID": "2",
+            "JOB_NAME": "llama",
+        }
+        monkeypatch.setattr(
+            os, "environ", {f"SLURM_{name}": value for name, value in (task | variables).items()}
+        )
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        launched = []
+        monkeypatch.setattr(Fabric, "launch", lambda fabric, *_: launched.append(fabric))
+        setup(model_name="micro", out_dir=tmp_path, precision="32-true", micro_batch_size=2)
+        return launched[0]
+
+    return start
+
+
+@pytest.mark.parametrize("variables", [{}, {"NTASKS_PER_NODE": "4"}], ids=["--ntasks", "--ntasks-per-node"])
+@pytest.mark.parametrize(
+    ("gpus", "device"), [(1, "cuda:0"), (4, "cuda:2")], ids=["--gpus-per-task", "--gres"]
+)
+def test_a_slurm_task_finds_its_gpu(srun, gpus, device, variables):
+    fabric = srun(gpus, **variables)
+    assert (str(fabric.device), fabric.global_rank, fabric.local_rank, fabric.world_size) == (device, 6, 2, 8)
+    assert (fabric.strategy.num_processes, fabric.strategy.num_nodes) == (4, 2)
+
+
+def test_slurm_tasks_that_cannot_each_have_a_gpu(srun):
+    with pytest.raises(RecipeError, match="--gpus-per-task=1 or --gres gpu:4"):
+        srun(2)
+    with pytest.raises(RecipeError, match="unevenly"):
+        srun(1, STEP_TASKS_PER_NODE="5,3")
