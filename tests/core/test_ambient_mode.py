@@ -59,8 +59,16 @@ def test_the_attention_backend():
         heads = x.view(1, 1, *x.shape)
         return F.scaled_dot_product_attention(heads, heads, heads)[0, 0]
 
-    cuda = torch.backends.cuda
-    job = stack_job(lambda: attend, lambda _: setting(cuda.flash_sdp_enabled, cuda.enable_flash_sdp, False))
+    @contextlib.contextmanager
+    def unfused(_):
+        cuda = torch.backends.cuda
+        with (
+            setting(cuda.flash_sdp_enabled, cuda.enable_flash_sdp, False),
+            setting(cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp, False),
+        ):
+            yield
+
+    job = stack_job(lambda: attend, unfused)
     trial(job).assert_repaired("raises", "ambient-mode", "SDPA")
 
 
@@ -117,19 +125,21 @@ def test_a_context_variable():
     assert source_of(finding, "read here") == "return x * GAIN.get()"
 
 
-def test_a_thread_local_that_backward_cannot_see():
+def test_a_thread_local_that_backward_cannot_see(device):
     def amplify(x):
         return x * getattr(LOCAL, "gain", 1.0)
 
     LOCAL.gain = 2.0
-    trial(stack_job(lambda: amplify)).assert_healthy()
-    job = stack_job(lambda: amplify, backward=backward_in_another_thread)
+    job = stack_job(lambda: amplify)
+    if device == "cpu":  # Only there does backward run in the caller's thread.
+        trial(job).assert_healthy()
+        job = stack_job(lambda: amplify, backward=backward_in_another_thread)
     trial(job).assert_repaired("gradient", "ambient-mode", "gain")
 
 
-def test_autocast_is_torchs_own_business():
+def test_autocast_is_torchs_own_business(device):
     trial(
-        stack_job(nn.GELU, lambda _: torch.autocast("cpu", torch.bfloat16, cache_enabled=False))
+        stack_job(nn.GELU, lambda _: torch.autocast(device, torch.bfloat16, cache_enabled=False))
     ).assert_healthy()
 
 

@@ -1,51 +1,36 @@
-"""What only a GPU shows: backward in its own thread, device generators, fused attention and cuDNN."""
-
-import random
+"""What differs most between devices: fused attention, autocast, and whose generator a region draws from."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
-from core.parts import WIDTH, batch, stack, through
+from core.parts import batch, call, stack, through
 from trials import train, trial
 
-pytestmark = pytest.mark.gpu
 
-
-def job_on_gpu(make_middle, precision=torch.float32, **options):
-    def job(on):
-        def loss_of(model):
-            with torch.autocast("cuda", torch.bfloat16, enabled=precision is torch.bfloat16):
-                return through(model, on, x=batch(64).cuda(), **options)
-
-        return train(stack(make_middle).cuda(), loss_of)
-
-    return job
-
-
-@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
-def test_attention_with_dropout_is_healthy(precision):
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("half", [False, True], ids=["float32", "bfloat16"])
+def test_attention_is_healthy(device, half, dropout):
     def attend(x):
         heads = x.view(1, 1, *x.shape)
-        return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1, is_causal=True)[0, 0]
+        return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=dropout, is_causal=True)[0, 0]
 
-    trial(job_on_gpu(lambda: attend, precision)).assert_healthy()
+    def job(on):
+        def loss_of(model):
+            with torch.autocast(device, torch.bfloat16, enabled=half):
+                return through(model, on, x=batch(64))
 
+        return train(stack(lambda: attend), loss_of)
 
-def test_batch_norm_statistics():
-    trial(job_on_gpu(lambda: nn.BatchNorm1d(WIDTH))).assert_repaired(
-        "running_mean", "repeated-side-effect", "middle."
-    )
-
-
-def test_the_devices_generator():
-    trial(job_on_gpu(nn.Dropout, preserve_rng_state=False)).assert_repaired(
-        "gradient", "randomness", "preserve_rng_state"
-    )
+    trial(job).assert_healthy()
 
 
-def test_pythons_generator_from_the_backward_thread():
-    trial(job_on_gpu(lambda: lambda x: x * random.random())).assert_repaired(
-        "gradient", "randomness", "random"
-    )
+@pytest.mark.accelerator
+def test_a_generator_that_torch_misses_because_no_argument_is_on_its_device(device):
+    def job(on):
+        def loss_of(model):
+            return call(on, lambda x: model[0](x.to(device)), batch().cpu()).square().mean()
+
+        return train(stack(torch.nn.Dropout, 1), loss_of)
+
+    trial(job).assert_repaired("gradient", "randomness", "default generator")

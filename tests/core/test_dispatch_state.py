@@ -10,7 +10,7 @@ GUARDS = {
     "below autograd": torch._C._AutoDispatchBelowAutograd,
     "inference mode": torch.inference_mode,
     "one key": lambda: torch._C._ExcludeDispatchKeyGuard(
-        torch._C.DispatchKeySet(torch._C.DispatchKey.AutogradCPU)
+        torch._C.DispatchKeySet(torch._C.DispatchKey.AutogradCPU)  # A thread's key sets ignore the backend.
     ),
 }
 

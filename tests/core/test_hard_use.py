@@ -26,6 +26,7 @@ def rescaled(model):
             module.scale *= 0.9
 
 
+@pytest.mark.same_on_any_device
 def test_a_thousand_regions_in_a_step():
     def job(on):
         model = nn.Sequential(nn.Linear(WIDTH, WIDTH), Scale())
@@ -37,6 +38,7 @@ def test_a_thousand_regions_in_a_step():
     assert trial(job).assert_repaired("gradient", "module-state", "scale").occurrences == 1000
 
 
+@pytest.mark.same_on_any_device
 def test_nesting_ten_deep():
     def job(on):
         def descend(blocks, x):
@@ -56,6 +58,7 @@ class Link:
         self.previous, self.gain = previous, 1.0
 
 
+@pytest.mark.same_on_any_device
 def test_a_long_cyclic_chain_of_objects():
     def job(on):
         first = last = Link(None)
@@ -182,7 +185,7 @@ def test_two_threads_train_two_models(context):
 @CONTEXTS
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 @pytest.mark.parametrize("in_recomputation", [False, True])
-def test_state_is_whole_after_an_exception(context, error, in_recomputation):
+def test_state_is_whole_after_an_exception(device, context, error, in_recomputation):
     def fail(x):
         if rematch.is_recomputing() == in_recomputation:
             raise error
@@ -195,7 +198,7 @@ def test_state_is_whole_after_an_exception(context, error, in_recomputation):
     with context():
         with pytest.raises(error):
             try:
-                with torch.autocast("cpu", torch.bfloat16):
+                with torch.autocast(device, torch.bfloat16):
                     loss = through([model], True)
             finally:
                 model.middle[0].scale = 5.0

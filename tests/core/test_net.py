@@ -72,7 +72,7 @@ def test_a_fault_that_the_script_switches_on_is_caught_at_once():
 def test_an_op_that_varies_by_itself():
     library, calls = torch.library.Library("net_test", "FRAGMENT"), itertools.count()
     library.define("racy_pick(Tensor x) -> Tensor")
-    library.impl("racy_pick", lambda x: x.roll(next(calls), 1), "CPU")
+    library.impl("racy_pick", lambda x: x.roll(next(calls), 1), "CompositeExplicitAutograd")
     result = trial(stack_job(lambda: lambda x: x * torch.ops.net_test.racy_pick(x.detach())))
     assert "[nondeterministic-op]" in result.repaired[0]
     (finding,) = result.report.errors

@@ -186,17 +186,15 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
 }
 
 // The host needs a result to go on: a Python number, or the size of an output.
-bool makes_the_host_wait(const c10::OperatorHandle& op, const Stack& stack) {
-  if (op.schema().name() != "aten::index")
-    return op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
-  for (const IValue& index : torch::jit::peek(stack, 1, op.schema().arguments().size()).toListRef())
-    if (index.isTensor() && on_device(index.toTensor()) && index.toTensor().scalar_type() == at::kBool) return true;
-  return false;
+// `index` has that tag for the sake of masks, which torch has turned into positions with `nonzero` by then.
+bool makes_the_host_wait(const c10::OperatorHandle& op) {
+  return op.hasTag(at::Tag::data_dependent_output) ||
+         (op.hasTag(at::Tag::dynamic_output_shape) && op.schema().name() != "aten::index");
 }
 
 void launch(const c10::OperatorHandle& op, Stack* stack) {
   ++launches;
-  waits += makes_the_host_wait(op, *stack);
+  waits += makes_the_host_wait(op);
   run_on_host(op, stack);
 }
 
