@@ -1,4 +1,5 @@
 # Each target builds the virtual environment that it needs. PYTHON must be 3.11 or newer.
+# gpu-check alone builds nothing, and uses the torch that PYTHON has.
 PYTHON ?= python3
 PYTHON_3_10 ?= python3.10
 PYTHON_3_11 ?= python3.11
@@ -13,18 +14,28 @@ unexport PYTHONDONTWRITEBYTECODE
 VERSIONS = 2.1.1 2.5.1 2.13.0 newest
 LIBRARY_TESTS = tests/core tests/command tests/planner
 QUICK_TESTS = tests/core
+SIM_TESTS = --device sim -m "not same_on_any_device" tests/core tests/simulated/test_device.py
+DEVICE ?= cuda
 
-.PHONY: demo test test-quick lint test-legacy test-versions
+.PHONY: demo test test-quick test-sim gpu-check lint test-legacy test-versions
 .SECONDARY:
 
 demo: .venv/ready
 	.venv/bin/python examples/demo.py
 
+# torch cannot forget a device, so the simulated one gets a run of its own. Either run can fail the target.
 test: .venv/ready .venv/engines/ready
-	.venv/bin/python -m pytest $(PYTEST_ARGS)
+	.venv/bin/python -m pytest $(PYTEST_ARGS); on_cpu=$$?; \
+		.venv/bin/python -m pytest $(PYTEST_ARGS) $(SIM_TESTS) && exit $$on_cpu
+
+test-sim: .venv/ready
+	.venv/bin/python -m pytest $(PYTEST_ARGS) $(SIM_TESTS)
 
 test-quick: .venv/ready
 	.venv/bin/python -m pytest $(PYTEST_ARGS) $(QUICK_TESTS)
+
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py --device $(DEVICE) $(if $(ONLY),--only $(ONLY))
 
 lint: .venv/ready
 	.venv/bin/ruff check .
