@@ -1,4 +1,4 @@
-"""Where an accelerator differs from the CPU."""
+"""Where an accelerator differs from the CPU. The rest of rematch asks here, and names no kind of device."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,15 +6,52 @@ from typing import Any
 
 import torch
 
+_C: Any = torch._C
+
+# Healthy TF32 convolutions have been seen 2.5e-4 apart, because each thread picks its own algorithm.
+_TF32_CONVOLUTION = 1e-3
+_MATMUL = {"tf32": 4e-3, "high": 4e-3, "bf16": 2e-2, "medium": 2e-2}
+
+
+def accelerator() -> Any:
+    """The module of the accelerator that this process has started to use, such as `torch.cuda`, or None."""
+    for name in ("cuda", "xpu", _C._get_privateuse1_backend_name()):
+        module = vars(torch).get(name)
+        if module is not None and getattr(module, "_initialized", False):
+            return module
+    return None
+
+
+def default_generator() -> torch.Generator | None:
+    """The current accelerator's."""
+    module = accelerator()
+    generators = getattr(module, "default_generators", ())
+    return generators[module.current_device()] if generators else None
+
+
+def wait() -> None:
+    if (module := accelerator()) is not None:
+        module.synchronize()
+
 
 def is_capturing() -> bool:
     """Whether a CUDA graph is being recorded, during which nothing may be read back."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def float32_rounding(convolves: bool) -> float:
+    """How far apart two passes can be because the backends' settings let float32 ops work with fewer bits."""
+    if hasattr(_C, "_get_fp32_precision_getter"):
+        matmul = [_C._get_fp32_precision_getter(backend, "matmul") for backend in ("cuda", "mkldnn")]
+        is_tf32 = _C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+    else:
+        matmul, is_tf32 = [torch.get_float32_matmul_precision()], _C._get_cudnn_allow_tf32()
+    return max(_TF32_CONVOLUTION * (convolves and is_tf32), *(_MATMUL.get(one, 0.0) for one in matmul))
+
+
 def generator_rewinder() -> Callable[[], None]:
     """A function that puts torch's default generators back where they are now."""
-    modules: list[Any] = [torch, *([torch.cuda] if torch.cuda.is_initialized() else [])]
+    modules = list(filter(None, (torch, accelerator())))
     states = [module.get_rng_state() for module in modules]
 
     def rewind() -> None:

@@ -1,6 +1,7 @@
 """How an `nn.Module` keeps its parts, and which wrappers are not the user's own."""
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,6 +34,17 @@ _WRAPPERS = ("torch.distributed", "torch.nn.parallel", "torch._dynamo")
 def children(module: nn.Module) -> dict[str, Any]:
     found = vars(module).get(CHILDREN, {})
     return found if isinstance(found, dict) else dict(found.items())  # TorchScript has its own container.
+
+
+def identity(module: nn.Module) -> object:
+    """An object that a module shares with the replicas that `DataParallel` makes of it for each forward."""
+    hooks = vars(module).get(HOOKS[0])
+    return hooks if isinstance(hooks, OrderedDict) else module
+
+
+def convolves(module: nn.Module) -> bool:
+    """Whether cuDNN may run this layer in TF32."""
+    return isinstance(module, torch.nn.modules.conv._ConvNd | nn.RNNBase)
 
 
 def is_scripted(kind: type) -> bool:

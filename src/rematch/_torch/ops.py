@@ -1,6 +1,8 @@
 """What a dispatcher op does, by its schema."""
 
 import functools
+import inspect
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -33,3 +35,39 @@ def _written_places(op: Any, statistics: bool) -> tuple[tuple[int, str], ...]:
         if (spec.alias_info is not None and spec.alias_info.is_write)
         or (statistics and spec.name in ("running_mean", "running_var"))
     )
+
+
+CAN_INTERCEPT = "with_keyset" in inspect.signature(torch.library.Library.impl).parameters
+Hook = Callable[[Any, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
+
+
+def intercept(ops: Iterable[Any], is_wanted: Callable[[], object], hook: Hook) -> Callable[[], None]:
+    """While `is_wanted()`, have `hook(op, args, kwargs, run)` give each op's result. Returns the remover.
+
+    The kernels sit just below autograd, so they catch every spelling of an op and leave all other ops alone.
+    """
+    library: Any = torch.library.Library("aten", "IMPL")
+    below = torch._C._after_ADInplaceOrView_keyset  # type: ignore[attr-defined,unused-ignore]
+
+    def kernel_for(op: Any) -> Any:
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            if not is_wanted():
+                return op.redispatch(keys & below, *args, **kwargs)
+            return hook(op, args, kwargs, lambda: op.redispatch(keys & below, *args, **kwargs))
+
+        return kernel
+
+    for op in ops:
+        library.impl(op, kernel_for(op), "ADInplaceOrView", with_keyset=True)
+    return library._destroy  # type: ignore[no-any-return,unused-ignore]
+
+
+def argument(op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """One argument of a call by its name in the schema, with the default filled in."""
+    at, spec = _specs(op)[name]
+    return args[at] if at < len(args) and not spec.kwarg_only else kwargs.get(name, spec.default_value)
+
+
+@functools.cache
+def _specs(op: Any) -> dict[str, tuple[int, Any]]:
+    return {spec.name: (at, spec) for at, spec in enumerate(op._schema.arguments)}

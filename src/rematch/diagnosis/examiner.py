@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from rematch.diagnosis.causes import (
 )
 from rematch.diagnosis.describe.blame import key_of
 from rematch.diagnosis.describe.evidence import region_name, whereabouts
+from rematch.diagnosis.describe.locate import Whereabouts
 from rematch.diagnosis.describe.naming import path_text
 from rematch.diagnosis.experiments import Lab
 from rematch.diagnosis.lead import Audience, Lead, follow
@@ -28,6 +30,7 @@ from rematch.diagnosis.side_effects import Judge
 from rematch.diagnosis.writers import Writers
 from rematch.engines.base import Event, ResultsSpent, Unpacked, UnpackedTwice
 from rematch.recompute.attempt import Around, Attempt
+from rematch.recompute.decisions import Flip
 from rematch.recompute.difference import Level
 from rematch.recompute.region import Region
 from rematch.recompute.remedy import STOCK, Conditions, Remedy
@@ -100,12 +103,15 @@ class Examiner:
         is_off = attempt.difference.level > Level.ROUNDING
         if (
             (is_guess or is_off)
-            and _is_altered(conditions)
+            and _is_altered(attempt.conditions)
             and not lab.has_communicated
             and not isinstance(attempt.error, _PASSED_ON)
         ):
             lab.discard(attempt)
             attempt = self._attempt(lab, STOCK)
+        scratch = self._searcher.scratch
+        if scratch.is_known(lab, attempt) or (lab.has_communicated and scratch.seems(lab, attempt)):
+            lab.compare(attempt)
         if isinstance(attempt.error, _PASSED_ON):
             return Examination(None, error=lab.discard(attempt).error)
         if attempt.difference.level > Level.ROUNDING and lab.has_communicated:
@@ -123,6 +129,12 @@ class Examiner:
         wait = not is_routine or any(
             _could_matter(lab, one) for one in lab.from_outside() if one not in conditions.restore
         )
+        if region.tape.decisions and not self.stock_first:
+            is_uneven = Habit.DECIDES_UNEVENLY in region.site.habits
+            wait |= is_uneven and conditions.replays
+            # A flip that shows too late to try again must not happen at all.
+            if _is_unrepeatable(lab) or not (wait or is_uneven or lab.is_on_cpu):
+                conditions = replace(conditions, replays=True)
         if self.stock_first or not region.graphs or region.graphs == compiler.graphs_made():
             return self._attempt(lab, conditions, wait)
         passed_over: set[str] = set()
@@ -187,7 +199,7 @@ class Examiner:
             fault = unknown.not_investigated(whereabouts(region), "a remedy matched once, and then did not")
             return Examination(None, fault, lab.discard(attempt).error)
         cure, present = Remedy.of(verdict.cure), {change.path.pattern for change in lab.everything}
-        site.adopt(Remedy(cure.patterns | (site.remedy.patterns - present), cure.to_end, cure.context))
+        site.adopt(replace(cure, patterns=cure.patterns | (site.remedy.patterns - present)))
         if any(lab.is_idle(change.path) for change in verdict.cure.restore):
             site.habits.add(Habit.READS_IDLE_MODULES)
         return self._accept(lab, attempt, findings)
@@ -212,6 +224,10 @@ class Examiner:
                     Lead(nondeterministic_op.ROUNDING, partial(nondeterministic_op.rounding, lab, attempt)),
                     self.audience,
                 )
+        if not attempt.difference.scores_agree:
+            region.site.habits.add(Habit.DECIDES_UNEVENLY)
+        if attempt.conditions.replays and attempt.difference.flips and not self.stock_first:
+            self.tell_of_flips(attempt.difference.flips, whereabouts(region))
         region.recomputed = attempt.saves if attempt.saves.overwritten else None
         return Examination(
             attempt,
@@ -221,6 +237,13 @@ class Examiner:
     def _made(self, leads: Sequence[Lead]) -> list[Finding]:
         made = (lead.make() for lead in leads if self.audience.wants(lead))
         return [finding for finding in made if finding is not None]
+
+    def tell_of_flips(self, flips: Sequence[Flip], where: Whereabouts) -> None:
+        """For flips that were prevented, and that no experiment has shown to matter."""
+        for flip in flips:
+            key = nondeterministic_op.flip_key(flip)
+            if self.audience.wants(Lead(key, lambda: None)):
+                self.audience.remark(key, partial(nondeterministic_op.kept_decisions, flip, where))
 
     def _tell_of_guess(self, region: Region, changes: Sequence[Change]) -> None:
         def words(change: Change) -> str:
@@ -266,4 +289,6 @@ def _is_unrepeatable(lab: Lab) -> bool:
 
 
 def _is_altered(conditions: Conditions) -> bool:
-    return bool(conditions.restore) or conditions.to_end or conditions.context is not None
+    return (
+        bool(conditions.restore) or conditions.to_end or conditions.replays or conditions.context is not None
+    )

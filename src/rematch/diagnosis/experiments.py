@@ -9,9 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from rematch._torch import compiler, distributed
+from rematch._torch.tensors import storage_id
+from rematch._torch.threadstate import Unobserved
 from rematch.diagnosis.op_trace import Communicates, OpTrace
 from rematch.diagnosis.writers import Writers, without_labels
 from rematch.recompute.attempt import Around, Attempt, recompute
+from rematch.recompute.decisions import Playback, Use
 from rematch.recompute.difference import Comparison, Difference, Level, all_differing
 from rematch.recompute.digest import digest
 from rematch.recompute.region import Region
@@ -93,6 +96,9 @@ class Lab:
             self.present += region.state.present_behind([one for one in self._unseen if one not in restore])
             self._unseen = [one for one in self._unseen if one in restore]
         attempt = self._open = Attempt(conditions)
+        if region.tape.decisions:
+            use = Use.WATCH if not conditions.replays else Use.REPLAY if wait or self.is_on_cpu else Use.TRUST
+            attempt.playback = Playback(region.tape, use, region.rounding())
         isolate = not is_real or any(change.path.root is Root.AMBIENT for change in self.everything)
         start = time.perf_counter()
         recompute(region, self.args, attempt, recorder, around, region.expected, isolate)
@@ -103,9 +109,13 @@ class Lab:
         if restore or region.writes or region.checked or Habit.STOPS_HALF_DONE in region.site.habits:
             attempt.writes = region.state.since(self.present)
         if attempt.error is not None:
-            attempt.difference = Difference(Level.ERROR, [len(attempt.saves)])
+            attempt.difference = self._comparison(attempt).with_flips(
+                Difference(Level.ERROR, [len(attempt.saves)])
+            )
         elif recorder is not None and region.expected is not None:
             self.compare(attempt, wait)
+            if attempt.difference.level is Level.VALUES and region.learn_input_noise(self.args):
+                self.compare(attempt)
             if (
                 region.kept
                 and attempt.difference.level <= Level.ROUNDING
@@ -114,14 +124,22 @@ class Lab:
                 attempt.difference = Difference(Level.VALUES, on_ctx=stale)
         return attempt
 
+    @property
+    def is_on_cpu(self) -> bool:
+        return all(one.values.is_cpu for one in self.expected.prints.values())
+
+    def _comparison(self, attempt: Attempt) -> Comparison:
+        region = self.region
+        cut_short = not attempt.conditions.to_end and region.call.stops_after is not None
+        ignored = region.site.witnesses.scratch(self.expected.forms)
+        return Comparison(
+            self.expected, attempt.saves, ignored, cut_short, region.rounding(), attempt.playback
+        )
+
     def compare(self, attempt: Attempt, wait: bool = True) -> None:
-        cut_short = not attempt.conditions.to_end and self.region.call.stops_after is not None
-        ignored = self.region.site.witnesses.scratch(len(self.expected))
-        comparison = Comparison(self.expected, attempt.saves, ignored, cut_short)
-        if wait or all(one.values.is_cpu for one in self.expected.prints.values()):
+        comparison = self._comparison(attempt)
+        if wait or self.is_on_cpu or comparison.of_forms():
             attempt.difference = comparison.now()
-        elif unlike := comparison.of_forms():
-            attempt.difference = unlike
         else:
             attempt.unread = comparison
 
@@ -251,6 +269,17 @@ class Lab:
             low, high = (low, middle) if is_enough else (middle, high)
         return suspects[high - 1]
 
+    def unread_by_forward(self, conditions: Conditions, indices: Sequence[int]) -> bool:
+        """Whether no op of the region computes anything from these saved tensors."""
+        if not (self.can_trace and self.scout(conditions)):
+            return False
+        trace = OpTrace()
+        attempt = self.attempt(self._unselective(conditions), Recorder(), trace.watching)
+        with Unobserved():
+            storages = {storage_id(attempt.boxes[at][0]) for at in indices if at < len(attempt.boxes)}
+        self.discard(attempt)
+        return bool(storages) and not any(map(trace.computes_from, storages))
+
     def learn_uninitialised(self, conditions: Conditions) -> bool:
         """Find the saved tensors that hold memory which the region never wrote. Return whether any is new."""
         conditions = self._unselective(replace(conditions, to_end=True))
@@ -266,7 +295,7 @@ class Lab:
                 zeros, self.run(conditions, OpTrace(detailed=False, fill=fill).watching).saves
             )
 
-        return self.region.site.witnesses.learn_scratch(len(self.expected), differing(1) - differing(0))
+        return self.region.site.witnesses.learn_scratch(self.expected.forms, differing(1) - differing(0))
 
 
 def _is_alike(write: Change, restored: Any) -> bool:

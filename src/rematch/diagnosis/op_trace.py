@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -41,6 +42,7 @@ class Op:
     outputs: list[Fingerprint | None]
     reads: set[int]  # storages
     writes: set[int]
+    makes: set[int]
     is_view: bool
 
     def __str__(self) -> str:
@@ -69,6 +71,11 @@ class OpTrace:
             finally:
                 sys.settrace(previous)
 
+    def computes_from(self, storage: int) -> bool:
+        """Whether an op reads this memory after the last one that allocated it."""
+        later = takewhile(lambda op: storage not in op.makes, reversed(self.ops))
+        return any(storage in op.reads - op.writes and not op.is_view for op in later)
+
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
         if of_file(frame.f_code.co_filename) is Origin.PLATFORM:
             return None
@@ -93,6 +100,7 @@ class OpTrace:
             with Unobserved():
                 reads = set(map(storage_id, tensors))
                 writes = set(map(storage_id, written_arguments(op, args, kwargs)))
+                makes = set(map(storage_id, made)) - reads
                 shapes = ", ".join(_form(tensor) for tensor in made)
             constants = ", ".join(
                 repr(value) for value in given if type(value) in ATOMS and value is not None
@@ -107,6 +115,7 @@ class OpTrace:
                     _prints(made),
                     reads,
                     writes,
+                    makes,
                     getattr(op, "is_view", False),
                 )
             )

@@ -8,17 +8,19 @@ from functools import partial
 
 from torch import Tensor
 
-from rematch.diagnosis.causes import compile, early_stop, table, unknown
+from rematch.diagnosis.causes import compile, early_stop, nondeterministic_op, table, unknown
 from rematch.diagnosis.describe.evidence import Evidence
 from rematch.diagnosis.describe.naming import path_text
 from rematch.diagnosis.experiments import Lab
 from rematch.diagnosis.lead import Lead
+from rematch.diagnosis.scratch import Scratch
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.difference import Level
-from rematch.recompute.remedy import STOCK, Conditions, Remedy
+from rematch.recompute.remedy import NO_REMEDY, STOCK, Conditions, Remedy
 from rematch.report.finding import Cause, Finding
 from rematch.state.change import Aspect, Change, Label, Path, Root
 
+_USUAL_SETS = 3  # what changed from outside, that and what recurs, and everything
 _MOST_SINGLED_OUT = 12  # suspects that are each tried alone, and each left out
 _TRIALS = 3  # A difference as small as rounding must come and go with its suspect this often.
 
@@ -33,6 +35,7 @@ class Searcher:
     """Remembers its results, so that the other sites with one fault cost one more pass each."""
 
     def __init__(self) -> None:
+        self.scratch = Scratch()
         self._solved: dict[frozenset[Label], Remedy] = {}
 
     def search(self, lab: Lab, stock: Attempt) -> Verdict:
@@ -40,20 +43,20 @@ class Searcher:
         if (explanation := compile.other_graph(lab, stock)) is not None and not lab.from_outside():
             return Verdict([Lead.of(explanation.finding)], None)
         suspects = frozenset(change.path.pattern for change in lab.changes)
-        if suspects in self._solved and lab.matches(known := self._solved[suspects].conditions(lab.changes)):
+        known = self._solved.get(suspects, NO_REMEDY).conditions(lab.changes)
+        if _explains(known, stock) and lab.matches(known):
             return _verdict(lab, known, stock)
         failures: list[Attempt] = []
-        for conditions in _candidates(lab):
-            if not lab.scout(conditions):
-                continue
+        for conditions in filter(lab.scout, _candidates(lab)):
             attempt = stock if conditions is STOCK else lab.run(conditions)
             if (
                 attempt.difference.level is Level.VALUES
-                and len(failures) < 4
-                and lab.learn_uninitialised(conditions)
+                and (notes := self._found_scratch(lab, attempt, len(failures))) is not None
             ):
-                lab.compare(stock)
-                return self.search(lab, stock) if stock.difference.level > Level.ROUNDING else Verdict()
+                if stock.error is None:
+                    lab.compare(stock)
+                verdict = self.search(lab, stock) if stock.difference.level > Level.ROUNDING else Verdict()
+                return Verdict(verdict.leads + notes, verdict.cure)
             if (
                 attempt.difference.filled_late
                 and attempt.difference.level > Level.ROUNDING
@@ -62,73 +65,70 @@ class Searcher:
                 attempt = lab.run(whole)
             if attempt.difference.level <= Level.ROUNDING:
                 # Where restoring gives the very same values, a suspect with a small effect can be told too.
-                lab.tolerated = attempt.difference.level
+                lab.tolerated = Level.ROUNDING if stock.difference.flips else attempt.difference.level
                 cure = lab.smallest(attempt.conditions)
-                if not (cure.restore or cure.to_end or cure.cold):  # It differed once, and now it does not.
+                if not _explains(cure, stock):  # It differed once, and now it does not.
                     return Verdict([Lead.of(table.without_state(lab, stock).finding)], None)
                 if not cure.cold:
                     self._solved[suspects] = Remedy.of(cure)
                 return _verdict(lab, cure, stock)
             failures.append(attempt)
-        return self._without_state(lab, stock, failures)
-
-    def _without_state(self, lab: Lab, stock: Attempt, failures: list[Attempt]) -> Verdict:
-        isolated = [one for one in failures if _is_isolated(lab, one)]
-        if helper := min(isolated, key=lambda one: len(one.difference.indices), default=None):
-            note = unknown.helper_differs(lab, helper)
-            lab.region.site.witnesses.learn_scratch(len(lab.expected), set(helper.difference.indices))
-            if stock.error is None:
-                lab.compare(stock)
-            verdict = self.search(lab, stock) if stock.difference.level > Level.ROUNDING else Verdict()
-            return Verdict([*verdict.leads, Lead.of(note)], verdict.cure)
         fullest = max(
-            failures, key=lambda one: (len(one.conditions.restore), not one.conditions.to_end), default=stock
+            failures,
+            key=lambda one: (len(one.conditions.restore), not one.conditions.to_end, one.conditions.replays),
+            default=stock,
         )
-        finding, cure = table.without_state(lab, fullest)
-        if cure is None:
+        finding, other = table.without_state(lab, fullest)
+        if other is None:
             return Verdict([Lead.of(finding)], None)
-        cure = lab.smallest(cure)
-        return Verdict([Lead.of(finding), *_verdict(lab, cure, stock).leads], cure)
+        other = lab.smallest(other)
+        return Verdict([Lead.of(finding), *_verdict(lab, other, stock).leads], other)
+
+    def _found_scratch(self, lab: Lab, failed: Attempt, failures: int) -> list[Lead] | None:
+        """If more of the saved tensors turn out to be scratch, the notes about that."""
+        if (
+            failures <= _USUAL_SETS
+            and not failed.difference.flips
+            and lab.learn_uninitialised(failed.conditions)
+        ):
+            return []
+        if not (self.scratch.is_known(lab, failed) or self.scratch.shows(lab, failed)):
+            return None
+        # A float that no op reads may still be one that a hand-written backward uses.
+        is_float = any(lab.expected.forms[at][1].is_floating_point for at in failed.difference.indices)
+        return [Lead.of(unknown.helper_differs(lab, failed))] * is_float
+
+
+def _explains(cure: Conditions, stock: Attempt) -> bool:
+    return bool(
+        cure.restore or cure.to_end or cure.cold or cure.context or (cure.replays and stock.difference.flips)
+    )
 
 
 def _candidates(lab: Lab) -> Iterator[Conditions]:
     """The least daring first: to run an initialisation again may change weights for good."""
     yield STOCK
+    # Noise may flip a decision in any pass, and would then hide what else is right about that pass.
+    base = Conditions(replays=bool(lab.region.tape.decisions))
+    scripts, tried = lab.region.state.scripts, {frozenset[int]()}
+    if base.replays:
+        yield base
+    colds = [scripts, *([one] for one in scripts[:_MOST_SINGLED_OUT] if scripts[1:])] if scripts else []
+    yield from (replace(base, cold=cold) for cold in colds)
     sets = [lab.from_outside(), lab.recurring(), lab.changes]
     patterns = list(dict.fromkeys(change.path.pattern for change in lab.changes))[:_MOST_SINGLED_OUT]
     sets += [[one for one in lab.changes if one.path.pattern != pattern] for pattern in patterns]
     sets += [[one for one in lab.changes if one.path.pattern == pattern] for pattern in patterns]
-    scripts, tried = lab.region.state.scripts, {frozenset[int]()}
-    colds = [scripts, *([one] for one in scripts[:_MOST_SINGLED_OUT] if scripts[1:])] if scripts else []
-    yield from (Conditions(cold=cold) for cold in colds)
     for at, changes in enumerate(sets):
         if (key := frozenset(map(id, changes))) not in tried:
             tried.add(key)
-            yield Conditions(changes)
-            if scripts and at < 3:
-                yield Conditions(changes, cold=scripts)
+            yield replace(base, restore=changes)
+            if scripts and at < _USUAL_SETS:
+                yield replace(base, restore=changes, cold=scripts)
     if not lab.region.checked and lab.region.call.stops_after is not None:
-        yield Conditions(
-            lab.recurring(), to_end=True
-        )  # Witnesses alone do not show that a tensor is filled late.
-
-
-def _is_isolated(lab: Lab, failed: Attempt) -> bool:
-    """Whether only tensors without grad differ, and something computed with or after them agrees."""
-    indices, expected = failed.difference.indices, lab.expected
-    if (
-        failed.difference.level is not Level.VALUES
-        or not indices
-        or not lab.region.call.traits.forward_has_grad
-    ):
-        return False
-    last = expected.nodes[max(indices)]
-    later = (
-        expected[at].made_by and expected.nodes[at] + expected[at].is_result > last
-        for at in expected.prints
-        if at not in indices
-    )
-    return any(later) and not any(expected[at].requires_grad or expected[at].path for at in indices)
+        yield replace(
+            base, restore=lab.recurring(), to_end=True
+        )  # Witnesses alone do not show a tensor filled late.
 
 
 def slight(lab: Lab, stock: Attempt) -> Verdict:
@@ -162,6 +162,8 @@ def guess(lab: Lab) -> Conditions:
 def without_experiment(lab: Lab, failed: Attempt) -> Finding:
     """The likeliest cause of a mismatch in a region that cannot be repeated."""
     left = [one for one in lab.changes if one not in failed.conditions.restore and not lab.is_idle(one.path)]
+    if failed.difference.flips and not failed.conditions.replays:
+        return nondeterministic_op.flipped(lab, failed, unknown.NO_EXPERIMENT)
     if not left or compile.other_graph(lab, failed):
         return table.without_state(lab, failed).finding
     first, *others = (changes[0] for changes in lab.groups(sorted(left, key=_unlikelihood)).values())
@@ -188,6 +190,11 @@ def _verdict(lab: Lab, cure: Conditions, stock: Attempt) -> Verdict:
     ]
     if cure.to_end:
         leads.append(Lead(Cause.EARLY_STOP.value, partial(early_stop.unfilled, lab, cure)))
+    if cure.replays and stock.difference.flips:
+        flip = stock.difference.flips[0]
+        leads.append(
+            Lead(nondeterministic_op.flip_key(flip), partial(nondeterministic_op.flipped, lab, stock))
+        )
     if cure.cold:
         leads.append(Lead.of(compile.optimised_script(lab, stock)))
     return Verdict(leads, cure)

@@ -23,7 +23,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from rematch._support import processes
 from rematch._support.patching import replace
 from rematch._support.session import Record, Session, launched_as
-from rematch._torch import autograd, compiler, distributed
+from rematch._torch import autograd, compiler, devices, distributed
 from rematch.policies.diagnose import Diagnose
 from rematch.report.summary import Report
 
@@ -106,8 +106,7 @@ class StepLimit:
 
     def _wait_for_the_end(self) -> None:
         """The command kills all ranks together. Raising or signalling would run the script's handlers."""
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        devices.wait()
         # So would a signal that came meanwhile, such as torchrun's when another rank fails.
         with contextlib.suppress(ValueError):  # Only the main thread may change them.
             for number in signal.valid_signals():

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, Protocol, TypeVar, final
 
-from rematch._torch import checkpointing, compiler, devices, threadstate
+from rematch._torch import checkpointing, compiler, devices, distributed, threadstate
 from rematch.engines import torch_frame, torch_reentrant
 from rematch.engines.base import Engine, Event, Policy, Stop
+from rematch.recompute import decisions
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.call import Call
 from rematch.recompute.region import Region
@@ -104,9 +105,19 @@ def _hold_patches(change: int) -> None:
             for install_engine in ENGINES:
                 install_engine(_patches, _for_engine)
             compiler.hide_from_dynamo(_patches)
+            distributed.count_transfers(_patches)
+            decisions.start()
         _users += change
         if _users == 0:
             _patches.close()
+
+
+def _release() -> None:
+    """Registering the kernels that see decisions is slow, so they outlast a mere `using`."""
+    with _lock:
+        _hold_patches(-1)
+        if _users == 0:
+            decisions.stop()
 
 
 class using:
@@ -127,7 +138,7 @@ class using:
 def install(undo: ExitStack, policy: Guarded) -> None:
     """Give `policy` the calls of every thread until `undo` closes."""
     _hold_patches(+1)
-    undo.callback(_hold_patches, -1)
+    undo.callback(_release)
     with _lock:
         _process[:] = sorted([*_process, policy], key=lambda one: one.outranks)
     undo.callback(_process.remove, policy)

@@ -151,6 +151,7 @@ class Repair:
             return
         for entry, difference in results:
             self._weigh(entry.site, difference)
+            self._examiner.tell_of_flips(difference.flips, entry.where)
             if difference.level > Level.ROUNDING:
                 self.sampler.of(entry.site).check_next = True
                 go_on(

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from rematch._torch import checkpointing, distributed, modules
+from rematch.recompute import decisions
+from rematch.recompute.decisions import Playback
 from rematch.recompute.difference import Comparison, Difference
 from rematch.recompute.region import Region, record_output, running
 from rematch.recompute.remedy import Conditions
@@ -37,12 +39,12 @@ class Attempt:
     unread: Comparison | None = (
         None  # set where the values are still on the device, so `difference` is partial
     )
-    is_released: bool = False
+    playback: Playback | None = None
 
     def release(self) -> None:
         """Free the activations, and keep only what was learned."""
         self.boxes.clear()
-        self.output, self.is_released = None, True
+        self.output = None
         if self.error is not None:
             traceback.clear_frames(self.error.__traceback__)
 
@@ -110,14 +112,17 @@ def recompute(
 
     start = run_altered if conditions.restore or conditions.cold or region.is_pinned else run
     outer, running.recomputing = running.recomputing, region
-    collectives = distributed.collectives_issued()
+    collectives, listeners = distributed.collectives_issued(), decisions.swap((), attempt.playback)
     try:
         isolated(start) if isolate else start()
     finally:
         running.recomputing = outer
+        decisions.swap(*listeners)
         attempt.communicated = distributed.collectives_issued() != collectives
         if recorder is not None:
             recorder.clear()
+    if attempt.playback is not None and attempt.playback.fault is not None:
+        raise attempt.playback.fault
 
 
 def _unbox(box: Box) -> Tensor:

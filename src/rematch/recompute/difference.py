@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from rematch.recompute import fingerprint
+from rematch.recompute.decisions import Flip, Playback, Use
 from rematch.recompute.fingerprint import Fingerprint
 from rematch.recompute.saved import Saves
 from rematch.state.change import Path
@@ -30,6 +31,8 @@ class Difference:
     size: float = 0.0  # the relative distance of the first
     filled_late: bool = False  # the forward saved a tensor and filled it afterwards
     on_ctx: Path | None = None  # a tensor that a Function keeps on `ctx`, and that no longer has its values
+    flips: Sequence[Flip] = ()
+    scores_agree: bool = True  # of all the decisions that were set beside the forward's
 
 
 @dataclass(slots=True)
@@ -40,6 +43,8 @@ class Comparison:
     again: Saves
     ignored: Container[int]
     cut_short: bool
+    limit: Callable[[], float]  # the distance that counts as rounding
+    playback: Playback | None
 
     def of_forms(self) -> Difference | None:
         """The difference that shows without reading a device, if there is one."""
@@ -53,14 +58,24 @@ class Comparison:
 
     def prints(self) -> list[Fingerprint | None]:
         forward, again = self.forward, self.again.prints
-        return [
+        saved = [
             one
             for at, first in forward.prints.items()
             for one in (forward.early.get(at), first, again.get(at))
         ]
+        return saved if self.playback is None else self.playback.prints() + saved
 
     def of_values(self, fetched: Iterator[Fingerprint | None]) -> Difference:
         """`fetched` yields `prints()` from main memory."""
+        flips, scores_agree = ([], True) if self.playback is None else self.playback.read(fetched)
+        use = None if self.playback is None else self.playback.use
+        found = self._of_saved(fetched, has_flipped=bool(flips) and use is Use.WATCH)
+        found.flips, found.scores_agree = flips, scores_agree
+        if use is Use.TRUST and not scores_agree:
+            found.level = Level.VALUES
+        return found
+
+    def _of_saved(self, fetched: Iterator[Fingerprint | None], has_flipped: bool) -> Difference:
         forward, distances, filled_late = self.forward, {}, False
         for at in forward.prints:
             early, first, second = next(fetched), next(fetched), next(fetched)
@@ -75,24 +90,55 @@ class Comparison:
                 distances[at] = gap
         if not distances:
             return Difference(filled_late=filled_late)
-        limit = fingerprint.rounding(form[1] for form in forward.forms)
-        if not any(_is_float(forward.forms[at][1]) for at in distances):
-            limit = 0.0  # Only rounding in floats can excuse a changed index or mask.
-        beyond = [at for at, gap in distances.items() if not gap <= limit]
-        indices = beyond or list(distances)
+        limit, floats = self.limit(), [at for at in distances if _is_float(forward.forms[at][1])]
+        beyond = [
+            at
+            for at, gap in distances.items()
+            if (
+                not gap <= limit
+                if at in floats
+                else has_flipped or not floats or not self._follows_floats(at)
+            )
+        ]
+        indices = beyond or floats
         return Difference(
             Level.VALUES if beyond else Level.ROUNDING, indices, distances[indices[0]], filled_late
         )
 
+    def _follows_floats(self, at: int) -> bool:
+        """Integers and masks must be equal, but for those that say something about each element of a float.
+
+        Pooling's indices, an activation's mask and a quantised copy all change with that float's last bit.
+        """
+        (shape, dtype), forward = self.forward.forms[at], self.forward
+        floats = [
+            (other, node)
+            for (other, kind), node in zip(forward.forms, forward.nodes, strict=True)
+            if _is_float(kind)
+        ]
+        if dtype.itemsize == 1:
+            return any(other == shape for other, _ in floats) and len(shape) > 1
+        return len(shape) > 2 and any(
+            node == forward.nodes[at] and len(other) == len(shape) for other, node in floats
+        )
+
     def now(self) -> Difference:
         """On an accelerator this waits for the device."""
-        if (
-            self.forward.forms == self.again.forms
-            and not self.forward.early
-            and fingerprint.are_identical(self.forward.prints, self.again.prints)
+        unlike, decided = self.of_forms(), self.playback.prints() if self.playback else []
+        if unlike is not None:
+            return self.with_flips(unlike)
+        if not (self.forward.early or decided) and fingerprint.are_identical(
+            self.forward.prints, self.again.prints
         ):
             return Difference()
-        return self.of_forms() or self.of_values(iter(fingerprint.fetch(self.prints())))
+        return self.of_values(iter(fingerprint.fetch(self.prints())))
+
+    def with_flips(self, difference: Difference) -> Difference:
+        if self.playback is not None:
+            difference.flips, difference.scores_agree = self.playback.read(
+                iter(fingerprint.fetch(self.playback.prints()))
+            )
+        return difference
 
 
 def _is_float(dtype: torch.dtype) -> bool:

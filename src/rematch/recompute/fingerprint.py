@@ -47,7 +47,7 @@ class Fingerprint(NamedTuple):
     reading: Reading
 
 
-_IN_ORDER = Reading()
+IN_ORDER = Reading()
 
 
 def take(tensor: Tensor, like: Fingerprint | None = None, sample: bool = False) -> Fingerprint | None:
@@ -132,7 +132,7 @@ def rounding(dtypes: Iterable[torch.dtype]) -> float:
 
 def _reading(tensor: Tensor, sample: bool) -> Reading:
     if not sample and tensor.is_contiguous():
-        return _IN_ORDER
+        return IN_ORDER
     return _reading_of(tensor.shape, tensor.stride(), sample)
 
 

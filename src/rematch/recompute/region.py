@@ -5,18 +5,20 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from rematch._torch import autograd, compiler, distributed, threadstate
+from rematch._torch import autograd, compiler, devices, distributed, threadstate
 from rematch._torch.tensors import is_weight, local, storage_id
-from rematch.recompute import frames
+from rematch.recompute import decisions, fingerprint, frames
 from rematch.recompute.call import Call
 from rematch.recompute.digest import Digest, digest
+from rematch.recompute.fingerprint import Fingerprint
 from rematch.recompute.saved import Recorder, Saves, may_be_unfilled
 from rematch.recompute.site import Habit, Site
 from rematch.recompute.writes import Write
@@ -27,6 +29,9 @@ from rematch.state.kinds.copies import SMALL
 from rematch.state.search import bounds
 from rematch.state.search.walk import Sighting
 from rematch.state.watchlist import Depth
+
+_MOST_INPUT_NOISE = 0.05  # about what 8 bits cost; more is no longer rounding
+_NOISE_GAIN = 16  # how much a region's ops may magnify the rounding of its inputs
 
 
 class _Thread(threading.local):
@@ -81,6 +86,8 @@ class Region:
         self.writes: dict[Label, Write] = {}  # the forward's, by their path's key
         self.recomputed: Saves | None = None  # of the latest recomputation, if that overwrote a saved tensor
         self.kept: list[Kept] = []
+        self.tape = decisions.Tape(partial(_inputs, call))
+        self.input_prints: list[Fingerprint | None] = []  # in a checked call
         self.keeps_activations_on_ctx = False
         self.modules_run: set[int] | None = None  # None if the forward was not observed
         self.changed_at: dict[Hashable, frames.Line] = {}  # the user's line that changed each suspect
@@ -113,7 +120,10 @@ class Region:
 
     def open_forward(self, pin_scripts: bool) -> None:
         """With `pin_scripts`, TorchScript optimises nothing in any of the region's passes."""
+        if self.checked:
+            self.input_prints = fingerprint.fingerprints(_floats(self.call.args))
         running.forward = self
+        decisions.begin_taping(self.tape)
         if pin_scripts:
             self._pinned = ExitStack()
             self._pinned.enter_context(torch.jit.optimized_execution(False))
@@ -126,6 +136,7 @@ class Region:
         """Let go of what the forward needed, whether or not it completed."""
         self.in_forward = False
         running.forward, self._outer = self._outer, None
+        decisions.end_taping(self.tape)
         self.recorder.clear()
         if self._pinned is not None:
             self._pinned.close()
@@ -136,8 +147,12 @@ class Region:
     def take_stock(self, output: Any, needs_digest: Callable[[Change], bool]) -> None:
         """Note what the forward has saved and written: at its end, or so far."""
         observation = self._observation
-        if not self.in_forward and observation is not None:
-            observer.stop(observation)
+        if not self.in_forward:
+            decisions.end_taping(self.tape)
+            if observation is not None:
+                observer.stop(observation)
+        if self.tape.fault is not None:
+            raise self.tape.fault
         if distributed.collectives_issued() != self._collectives:
             self.site.habits.add(Habit.FORWARD_COMMUNICATES)
         if not self.in_forward:
@@ -178,6 +193,34 @@ class Region:
             if self.kept:
                 self.site.habits.add(Habit.REFILLS_CTX)
 
+    def rounding(self) -> Callable[[], float]:
+        """A function for the distance up to which this call's passes differ by rounding alone. It holds no state."""
+        forms, site = self.expected.forms if self.expected else [], self.site
+        convolves = Sighting.CONVOLUTION in self.state.sighted
+        return lambda: max(
+            fingerprint.rounding(form[1] for form in forms),
+            devices.float32_rounding(convolves),
+            _NOISE_GAIN * site.input_noise,
+        )
+
+    def learn_input_noise(self, args: Sequence[Any]) -> bool:
+        """A saved-tensor hook may hand back the inputs rounded. Return whether they are more so than was known."""
+        given = _floats(args)
+        if len(given) != len(self.input_prints) or self.refused_inputs:
+            return False
+        with threadstate.Unobserved(), threadstate.without_autocast():
+            stored = {storage_id(one) for one in self.call.args if isinstance(one, Tensor)}
+            pairs = [
+                (first, fingerprint.take(one, first))
+                for one, first in zip(given, self.input_prints, strict=True)
+                if first is not None and storage_id(one) not in stored
+            ]
+        noise = max((fingerprint.distance(*fingerprint.fetch(pair)) for pair in pairs), default=0.0)
+        if not self.site.input_noise < noise <= _MOST_INPUT_NOISE:
+            return False
+        self.site.input_noise = noise
+        return True
+
     def counterpart(self, change: Change) -> Write | None:
         """The forward's write to the same place, or to the container or object that holds it."""
         key = change.path.key
@@ -198,6 +241,7 @@ class Region:
         """From now on it is recomputed as the engine would, and still compared."""
         self.state, self.writes, self.kept = State(self.site.watchlist, Depth.QUICK), {}, []
         self.state.parts = []
+        self.tape.decisions.clear()
 
 
 def record_output(recorder: Recorder, output: Any) -> None:
@@ -205,6 +249,14 @@ def record_output(recorder: Recorder, output: Any) -> None:
     for value in output if isinstance(output, tuple | list) else [output]:
         if isinstance(value, Tensor) and not value.is_inference():
             recorder.add(value)
+
+
+def _inputs(call: Call) -> list[Any]:
+    return [*call.args, *call.kwargs.values()]
+
+
+def _floats(args: Sequence[Any]) -> list[Tensor]:
+    return [one for one in args if isinstance(one, Tensor) and one.is_floating_point()]
 
 
 def _is_large(tensor: Tensor) -> bool:

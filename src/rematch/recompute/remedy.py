@@ -16,6 +16,7 @@ class Conditions:
     restore: Sequence[Change] = ()
     to_end: bool = False
     context: Context | None = None  # in place of that from `context_fn`
+    replays: bool = False  # the pass is given the forward's decisions
     cold: Sequence[object] = ()  # TorchScript functions that run as if for the first time
 
 
@@ -29,17 +30,18 @@ class Remedy:
     patterns: frozenset[Label] = frozenset()  # of the places to restore
     to_end: bool = False
     context: Context | None = None
+    replays: bool = False
 
     @classmethod
     def of(cls, conditions: Conditions) -> Remedy:
         patterns = frozenset(change.path.pattern for change in conditions.restore)
-        return cls(patterns, conditions.to_end, conditions.context)
+        return cls(patterns, conditions.to_end, conditions.context, conditions.replays)
 
     def conditions(self, changes: Sequence[Change]) -> Conditions:
         if self is NO_REMEDY:
             return STOCK
         restore = [one for one in changes if one.restore is not None and one.path.pattern in self.patterns]
-        return Conditions(restore, self.to_end, self.context)
+        return Conditions(restore, self.to_end, self.context, self.replays)
 
 
 NO_REMEDY = Remedy()

@@ -15,10 +15,8 @@ from rematch._torch.autograd import node_number, nodes_made
 from rematch._torch.threadstate import Unobserved, without_autocast
 from rematch.recompute import fingerprint, frames
 from rematch.recompute.fingerprint import Fingerprint
-from rematch.recompute.witness import Witnesses
+from rematch.recompute.witness import Form, Witnesses
 from rematch.state.change import Path
-
-Form = tuple[Any, torch.dtype]  # shape and type
 
 _NOWHERE = frames.Stack()
 _form = attrgetter("shape", "dtype")
@@ -123,8 +121,7 @@ class Recorder:
 
             def is_usable(at: int) -> bool:
                 tensor = tensors[at]
-                is_stable = at not in saves.overwritten and id(_whole(tensor)) not in rewritten
-                return is_stable and not _is_scratch(tensor)
+                return at not in saves.overwritten and id(_whole(tensor)) not in rewritten
 
             def is_readable(at: int) -> bool:
                 return is_usable(at) and internals.local(tensors[at]) is not None
@@ -140,7 +137,11 @@ class Recorder:
                 )
                 known = witnesses.known(shape)
                 saves.is_routine = known is not None
-                ends = witnesses.choose(shape, tensors, self.nodes, is_readable) if known is None else known
+                ends = (
+                    witnesses.choose(shape, tensors, self.nodes, saves.forms, is_readable)
+                    if known is None
+                    else known
+                )
                 chosen = chosen if self.in_full else ends
             self._take(saves, {at: None for at in chosen if is_usable(at)})
         return saves
@@ -190,7 +191,7 @@ class Recorder:
 
 def may_be_unfilled(_: int, tensor: Tensor) -> bool:
     """An op may save a tensor without grad, and only then fill it."""
-    return not (tensor.requires_grad or _is_weight(tensor) or _is_scratch(tensor))
+    return not (tensor.requires_grad or _is_weight(tensor))
 
 
 def _whole(tensor: Tensor) -> Tensor:
@@ -199,10 +200,3 @@ def _whole(tensor: Tensor) -> Tensor:
 
 def _is_weight(tensor: Tensor) -> bool:
     return isinstance(_whole(tensor), torch.nn.Parameter)
-
-
-def _is_scratch(tensor: Tensor) -> bool:
-    """Kernels save scratch space and unused random seeds in these forms, and never initialise them."""
-    if tensor.is_floating_point() or tensor.is_complex() or tensor.is_nested:
-        return False
-    return tensor.dim() == 0 or (tensor.dim() == 1 and str(tensor.dtype) in ("torch.uint8", "torch.uint64"))

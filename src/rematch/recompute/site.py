@@ -25,6 +25,9 @@ class Habit(enum.Enum):
     UNPACKS_TWICE = enum.auto()
     REFILLS_CTX = enum.auto()  # it writes to a tensor that a Function keeps on `ctx`
     ROUNDS_DIFFERENTLY = enum.auto()  # its passes differ by rounding, whatever is restored
+    DECIDES_UNEVENLY = (
+        enum.auto()
+    )  # its passes match although they do not make the same decisions in the same order
     STOPS_HALF_DONE = enum.auto()  # early stop skips the resetting of something that it sets
     READS_IDLE_MODULES = enum.auto()  # it depends on a module that it does not run
     UNCOVERED = enum.auto()  # rematch failed here, and leaves its calls to the engine
@@ -39,6 +42,7 @@ class Site:
     witnesses: Witnesses = field(default_factory=Witnesses)
     habits: set[Habit] = field(default_factory=set)
     remedy: Remedy = NO_REMEDY
+    input_noise: float = 0.0  # by how much a hook that stores its inputs has been seen to round them
     tried: set[Label] = field(default_factory=set)  # suspects with which a pass has been compared
 
     def adopt(self, remedy: Remedy) -> None:

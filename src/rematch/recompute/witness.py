@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rematch._torch import autograd
+
+Form = tuple[Any, torch.dtype]  # a tensor's shape and type
 
 _MOST_SHAPES = 64
 
@@ -21,34 +24,43 @@ class Witnesses:
 
     def __init__(self) -> None:
         self._chosen: dict[int, list[int]] = {}
-        self._scratch: dict[int, set[int]] = {}
+        self._scratch: dict[Hashable, set[int]] = {}
 
     def known(self, shape: int) -> list[int] | None:
         return self._chosen.get(shape)
 
     def choose(
-        self, shape: int, tensors: Sequence[Tensor], nodes: Sequence[int], is_usable: Callable[[int], bool]
+        self,
+        shape: int,
+        tensors: Sequence[Tensor],
+        nodes: Sequence[int],
+        forms: Sequence[Form],
+        is_usable: Callable[[int], bool],
     ) -> list[int]:
         """`nodes` has, for each tensor, the count of backward nodes at the moment that it was saved."""
         if len(self._chosen) >= _MOST_SHAPES:  # Routing can give every call another shape.
             del self._chosen[next(iter(self._chosen))]
-        scratch = self.scratch(len(tensors))
+        scratch = self.scratch(forms)
         usable = [at for at in range(len(tensors)) if at not in scratch and is_usable(at)]
         chosen = self._chosen[shape] = _ends(tensors, nodes, usable)
         return chosen
 
-    def scratch(self, count: int) -> Container[int]:
-        """Among `count` saved tensors, those that hold memory which the region never writes."""
-        return self._scratch.get(count, ())
+    def scratch(self, forms: Sequence[Form]) -> Container[int]:
+        """Among saved tensors of these forms, those that hold no result of the region's."""
+        return self._scratch.get(types_of(forms), ()) if self._scratch else ()
 
-    def learn_scratch(self, count: int, found: set[int]) -> bool:
+    def learn_scratch(self, forms: Sequence[Form], found: set[int]) -> bool:
         """Return whether any of these is new."""
-        known = self._scratch.setdefault(count, set())
-        if found <= known:
+        if found <= self._scratch.get(types_of(forms), set()):
             return False
-        known |= found
+        self._scratch.setdefault(types_of(forms), set()).update(found)
         self._chosen.clear()
         return True
+
+
+def types_of(forms: Sequence[Form]) -> Hashable:
+    """Equal for passes that save the same tensors, whatever the batch's size."""
+    return tuple([(len(shape), dtype) for shape, dtype in forms])
 
 
 def _ends(tensors: Sequence[Tensor], nodes: Sequence[int], usable: list[int]) -> list[int]:
@@ -57,11 +69,13 @@ def _ends(tensors: Sequence[Tensor], nodes: Sequence[int], usable: list[int]) ->
     # Of what one op saves, its result comes first: that stands for the op's inputs.
     for at in sorted(usable, key=lambda at: (nodes[at], _number(tensors[at].grad_fn)), reverse=True):
         tensor, saver = tensors[at], upstream.get(nodes[at] - 1)
-        # A hand-written backward may use a float that went into no result.
+        # A hand-written backward may use a float that went into no result. But that may be padded with stale
+        # bytes, which only a CPU's immediate comparison can still look into.
         is_aside = (
             saver is not None
             and not tensor.requires_grad
             and tensor.is_floating_point()
+            and tensor.is_cpu
             and autograd.is_custom(saver)
         )
         if saver is None or is_aside:

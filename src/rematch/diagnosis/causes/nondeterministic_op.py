@@ -4,12 +4,48 @@ from __future__ import annotations
 
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.evidence import Evidence, region_name
+from rematch.diagnosis.describe.naming import module_path
 from rematch.diagnosis.experiments import Lab
 from rematch.diagnosis.op_trace import apart
 from rematch.recompute.attempt import Attempt
+from rematch.recompute.decisions import Flip
 from rematch.report.finding import Cause, Finding
 
 ROUNDING = "rounding"  # the key of the note
+
+
+def flip_key(flip: Flip) -> str:
+    return f"flip {flip.name}"
+
+
+def flipped(lab: Lab, stock: Attempt, doubt: str = "") -> Finding:
+    """Scores that differ by rounding alone took a near tie the other way."""
+    flip, block = stock.difference.flips[0], region_name(lab.region)
+    line = locate.innermost(flip.stack)
+    proof = "confirmed: given the forward's decisions, the recomputation matches the forward"
+    return Evidence(lab, stock).finding(
+        Cause.NONDETERMINISTIC_OP,
+        flip.name,
+        f"`{flip.name}` in `{block}` takes near ties another way when it is recomputed",
+        f"call `{flip.name}` before the checkpointed call and pass its result in",
+        [(line, "decided here")],
+        module=module_path(flip.stack.module) or block,
+        confirmed=not doubt,
+        repaired_by_run=True,
+        first_op=" at ".join(filter(None, [flip.name, locate.brief(line)])),
+        notes=[
+            f"{flip.flipped:,} of its {flip.total:,} decisions flipped, on scores that differ by rounding alone",
+            doubt or proof,
+        ],
+        _key=flip_key(flip),
+    )
+
+
+def kept_decisions(flip: Flip, where: locate.Whereabouts) -> str:
+    return (
+        f"gave `{where.name or 'a region'}` its forward's decisions of `{flip.name}`, of which "
+        f"{flip.flipped:,} would have flipped [nondeterministic-op]"
+    )
 
 
 def varying(evidence: Evidence) -> Finding | None:

@@ -11,7 +11,6 @@ from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.naming import function_name, module_path, path_text
 from rematch.diagnosis.experiments import Lab
 from rematch.diagnosis.op_trace import Op, OpTrace, align
-from rematch.recompute import fingerprint
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.difference import Level
 from rematch.recompute.frames import Stack
@@ -44,7 +43,7 @@ class Evidence:
 
     def __post_init__(self) -> None:
         is_slight = self.failed.difference.level is Level.ROUNDING
-        self.limit = 0.0 if is_slight else fingerprint.rounding(form[1] for form in self.lab.expected.forms)
+        self.limit = 0.0 if is_slight else self.lab.region.rounding()()
         self.pairs = align(self.forward.ops, self.again.ops, self.limit)
         differing = [(a, b) for a, b, differs in self.pairs if differs]
         # A transposed weight differs before the product that uses it, but the user wrote only the product.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rematch._torch.devices import is_capturing
+from rematch._torch import devices
 from rematch.state.change import Aspect, Change, Path, Root
 
 
@@ -84,8 +84,8 @@ NOT_PRESERVED = "preserve_rng_state=False"
 def torch_streams(preserved: bool, has_device_argument: Callable[[], bool]) -> list[Stream]:
     """Default generators that torch would not replay. It finds a GPU's only through a positional tensor."""
     sources = [] if preserved else [torch.default_generator]
-    if torch.cuda.is_initialized() and not (preserved and has_device_argument()) and not is_capturing():
-        sources.append(torch.cuda.default_generators[torch.cuda.current_device()])
+    if (generator := devices.default_generator()) is not None and not (preserved and has_device_argument()):
+        sources.append(generator)
     name = "the GPU's default generator" if preserved else NOT_PRESERVED
     return [stream(source, Path(Root.OUTER, name)) for source in sources]
 

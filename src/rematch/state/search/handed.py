@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from rematch._support.origin import is_platform_module
-from rematch._torch.modules import children
+from rematch._torch.modules import children, identity
 from rematch._torch.threadstate import FUNCTION_MODES, Unobserved, is_observer
 from rematch.state.change import ATOMS, Path, Root
 from rematch.state.kinds.references import named
@@ -74,7 +74,7 @@ class Handed(Walk):
         module = self.first_module()
         while type(module) in (nn.Sequential, nn.ModuleList) and module:  # Slicing makes these anew.
             module = next(iter(children(module).values()))
-        return anchors if module is None else [*anchors, module]
+        return anchors if module is None else [*anchors, identity(module)]
 
     def learn(self, names: Names) -> None:
         """Go on behind the attributes that the region's code turns out to mention."""

@@ -32,6 +32,7 @@ from rematch.state.search.walk import Sighting, Walk, attributes_of, is_decorate
 # Through these, code reads attributes that it does not name.
 _DYNAMIC = frozenset({"getattr", "vars", "__dict__", "asdict", "astuple"})
 _GRAD_MODE = frozenset({"is_grad_enabled", "requires_grad"})
+_CONVOLUTIONS = frozenset(f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in "123")
 _CODE = (
     types.FunctionType,
     types.BuiltinFunctionType,
@@ -133,6 +134,8 @@ class Reach(Walk):
             self.sighted |= Sighting.GRAD_MODE
         if by_user and not _DYNAMIC.isdisjoint((*used.names, *used.globals)):
             new |= {ANY_NAME}
+        if not _CONVOLUTIONS.isdisjoint((*used.names, *used.globals)):
+            self.sighted |= Sighting.CONVOLUTION
         self.names.add(used)
         self.names.mentioned |= new
         for name in sorted(new & self.waiting.keys()):
@@ -233,6 +236,8 @@ class Reach(Walk):
             self.sighted |= Sighting.COMPILED
         if internals.is_sharded(value):
             self.sighted |= Sighting.FSDP
+        if internals.convolves(value):
+            self.sighted |= Sighting.CONVOLUTION
         has_hooks = any(attributes.get(name) for name in internals.HOOKS)
         for name in internals.HOOKS + internals.HOOK_OPTIONS * has_hooks:
             self._hooks(attributes.get(name, {}), path, name.strip("_").replace("_", " "))

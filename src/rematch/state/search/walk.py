@@ -62,6 +62,7 @@ class Sighting(enum.Flag):
     FSDP = enum.auto()
     ZERO3 = enum.auto()
     GRAD_MODE = enum.auto()  # the user's code asks whether gradients are on
+    CONVOLUTION = enum.auto()
     TOO_MUCH = enum.auto()  # the walk ended at one of its bounds
 
 
