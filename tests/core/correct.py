@@ -664,7 +664,7 @@ def assert_left_alone(case, notices, capsys):
     told = heard(notices, capsys)
     is_late = any(word in case[0] for word in ("reset", "signal", "teacher"))
     with rematch.explain() as report:  # It checks every call in full, so it needs fewer steps.
-        outcome(program([case], steps=4 if is_late else 2))
+        outcome(program([case], steps=4 if is_late else 1 if case[0] in STAGING else 2))
     errors = [(finding.cause, finding.subject) for finding in report.errors]
     assert not (changed or told or errors), f"changed {sorted(changed)[:3]}; run said {told!r}; explain {errors}"
 

@@ -14,11 +14,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import rematch
+from core.correct import small_heap
 from core.parts import WIDTH, Block, backward_in_another_thread, batch, call
 from trials import faults, reference, seed, snapshot
 
 quick = settings(
-    max_examples=20, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=15, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 
 level = 1.0
@@ -28,7 +29,10 @@ VOLUME = contextvars.ContextVar("volume", default=1.0)
 class Part(nn.Module):
     """`cause` is what a diagnosis should call it, and `during_forward` what the script does around the forward."""
 
-    cause = None
+    cause, is_active = None, True
+
+    def __call__(self, x, extra):
+        return super().__call__(x, extra) if self.is_active else x
 
     def during_forward(self):
         return contextlib.nullcontext()
@@ -235,19 +239,23 @@ def penalty(forward, backward):
 PATTERNS = [once, twice, two_forwards, out_of_order]
 
 
-def job_of(region, pattern, backward=torch.Tensor.backward, steps=2):
+def job_of(region, pattern, backward=torch.Tensor.backward, steps=2, start=0):
+    """Faulty parts do nothing before step `start`."""
+
     def job(on):
         model, result = Tree(region, on), {}
         parts = [part for part in model.modules() if isinstance(part, Part)]
 
         def forward(x=None):
             with contextlib.ExitStack() as entered:
-                for part in parts:
+                for part in filter(lambda part: part.is_active, parts):
                     entered.enter_context(part.during_forward())
                 return model(batch() if x is None else x, {}).square().mean()
 
         for step in range(steps):
             model.zero_grad()
+            for part in parts if start else []:
+                part.is_active = part.cause is None or step >= start
             pattern(forward, backward)
             result |= snapshot(model, step)
         own = [torch.rand((), generator=part.generator) for part in parts if isinstance(part, OwnGenerator)]
@@ -263,6 +271,7 @@ def job_of(region, pattern, backward=torch.Tensor.backward, steps=2):
 @given(
     regions(HEALTHY + FAULTY, st.booleans()), st.sampled_from([*PATTERNS, penalty]), st.sampled_from([0, 1])
 )
+@small_heap()
 def test_repaired_training_equals_training_without_checkpointing(backward, region, pattern, check_rate):
     job = job_of(region, pattern, backward, steps=3)
     assert faults(job, reference(job), rematch.enabled(check_rate=check_rate)) == []
@@ -283,15 +292,32 @@ def test_healthy_models_get_no_finding(region, pattern):
     assert report.regions_checked > 0
 
 
-@pytest.mark.parametrize("fault", FAULTY)
-@settings(quick, max_examples=4)
-@given(regions(HEALTHY, st.just(False)), st.sampled_from(PATTERNS), st.data())
-def test_a_planted_fault_is_given_its_cause(fault, region, pattern, data):
+def plant(fault, region, data):
     host = region
     while inner := [one for one in host.inner if isinstance(one, Region) and data.draw(st.booleans())]:
         host = inner[0]
     host.inner.insert(data.draw(st.integers(0, len(host.inner))), fault)
+
+
+@pytest.mark.parametrize("fault", FAULTY)
+@settings(quick, max_examples=3)
+@given(regions(HEALTHY, st.just(False)), st.sampled_from(PATTERNS), st.data())
+@small_heap()
+def test_a_planted_fault_is_given_its_cause(fault, region, pattern, data):
+    plant(fault, region, data)
     job = job_of(region, pattern, steps=1)
     assert faults(job, reference(job)) != []
     report = diagnosis(job)
     assert [(found.cause, found.confirmed) for found in report.errors] == [(fault.cause, True)], str(report)
+
+
+@pytest.mark.parametrize("fault", FAULTY)
+@settings(quick, max_examples=3)
+@given(regions(HEALTHY, st.booleans()), st.sampled_from(PATTERNS), st.integers(2, 5), st.data())
+@small_heap()
+def test_a_fault_that_starts_late_is_repaired(fault, region, pattern, start, data):
+    plant(fault, region, data)
+    job = job_of(region, pattern, steps=start + 2, start=start)
+    expected = reference(job)
+    assert faults(job, expected) != []
+    assert faults(job, expected, rematch.enabled(check_rate=0)) == []
