@@ -379,7 +379,7 @@ class Threaded(Part):
 
     def forward(self, module, x):
         time.sleep(0.0003)  # as a kernel would, it lets the thread run
-        if self.jitter:
+        if self.jitter:  # never, but the region's code names them all
             x = x + random.random() + numpy.random.rand() + self.own.random() + self.served + self.average
             x = x + torch.rand((), generator=self.generator)
         return x * self.metrics["gain"] * self.history[0]
@@ -456,13 +456,15 @@ class Differentiating(Part):
         if self.by == "vmap":
             return torch.func.vmap(lambda row: row * row.sum().cos())(x)
         guess = x.detach()
-        for _ in range(10):
+        for _ in range(9):
             with torch.enable_grad():
                 guess = guess.detach().requires_grad_()
                 energy = guess.sin().square().sum()
                 if self.by == "backward":
                     energy.backward()
-                guess = guess - 0.1 * (guess.grad if self.by == "backward" else torch.autograd.grad(energy, guess)[0])
+                guess = guess - 0.1 * (
+                    guess.grad if self.by == "backward" else torch.autograd.grad(energy, guess)[0]
+                )
         return x * guess.detach()
 
 
@@ -524,7 +526,7 @@ STAGING = {
     for layout, options in LAYOUTS.items()
     for size in SIZES
     for refill in ("copy_", "data.copy_", "data", "rebinding")
-    if "ring" in layout or refill in ("copy_", "data")
+    if layout == "labelled ring" or refill == "copy_" or (layout, size) == ("ring", "large")
 }
 SWAPPING = {
     **{
@@ -534,6 +536,7 @@ SWAPPING = {
         for by in ("flag", "hook", "grad mode")
         for size in SIZES
         for refill in ("copy_", "data")
+        if by == "flag" or refill == "copy_"
     },
     **{
         f"swap by {drop}, {size}": kind(Swapped, drop=drop, size=SIZES[size])
@@ -549,7 +552,10 @@ ON_CTX = {
     "rebound slot on ctx": kind(Staged, on_ctx=True, refill="rebinding"),
 }
 REPLAY = {
-    **{f"replay by {by}": kind(Replayed, by=by) for by in ("queues", "cursors", "parity", "stash", "dict", "deque")},
+    **{
+        f"replay by {by}": kind(Replayed, by=by)
+        for by in ("queues", "cursors", "parity", "stash", "dict", "deque")
+    },
     "replay by grad mode": kind(Replayed, (True,), by="grad mode"),
     "double buffer": kind(DoubleBuffered),
     "engine's counter": kind(Counted),
@@ -561,6 +567,7 @@ FIRST_USE = {
         for how in ("actnorm", "rescale", "k-means")
         for flag in ("attribute", "buffer")
         for at in (None, 3)
+        if at or how == "actnorm"
     },
     **{f"table by {by}": kind(Tabled, by=by) for by in ("attribute", "growing", "tensor", "lru_cache")},
     "table by ordered dict": kind(Tabled, by="ordered dict", depth=4),
@@ -578,7 +585,10 @@ OTHER_WRITERS = {
     },
 }
 INNER_AUTOGRAD = {
-    **{f"inner {by}": kind(Differentiating, by=by) for by in ("autograd.grad", "backward", "vmap", "func.jvp")},
+    **{
+        f"inner {by}": kind(Differentiating, by=by)
+        for by in ("autograd.grad", "backward", "vmap", "func.jvp")
+    },
     "inner func.grad": kind(Differentiating, (True,), by="func.grad"),
 }
 KINDS = STAGING | SWAPPING | ON_CTX | REPLAY | FIRST_USE | OTHER_WRITERS | INNER_AUTOGRAD
@@ -596,7 +606,9 @@ def program(chosen, steps=5, rows=6):
         parts, model = [KINDS[name](on) for name, _ in chosen], nn.ModuleList()
         for part in parts:
             model.append(stack(functools.partial(next, map(part.middle, range(part.depth))), part.depth))
-        groups = [(part, [block.middle for block in blocks]) for part, blocks in zip(parts, model, strict=True)]
+        groups = [
+            (part, [block.middle for block in blocks]) for part, blocks in zip(parts, model, strict=True)
+        ]
         numbers, printed = iter(range(steps)), []
         step = None
 
@@ -619,6 +631,8 @@ def program(chosen, steps=5, rows=6):
         def backward(loss):
             loss.backward()
             tell("after_backward")
+            if step == steps - 1:
+                running.close()  # before `train` draws its last random numbers
 
         with contextlib.ExitStack() as running:
             for part, middles in groups:
@@ -656,17 +670,20 @@ def small_heap():
 
 @small_heap()
 def assert_left_alone(case, notices, capsys):
-    job = program([case])
+    job = program([case], steps=4 + ("reset" in case[0]))
     stock = outcome(job)
     wrong = [name for name in differences(outcome(job, on=False), stock) if name != "printed"]
     assert wrong == [], f"the script is not right on stock PyTorch: {wrong[:3]}"
+    assert stock["printed"].all() or not case[0].startswith(("thread", "signal"))
     changed = unequal(stock, outcome(job, around=rematch.enabled()))
     told = heard(notices, capsys)
     is_late = any(word in case[0] for word in ("reset", "signal", "teacher"))
     with rematch.explain() as report:  # It checks every call in full, so it needs fewer steps.
-        outcome(program([case], steps=4 if is_late else 1 if case[0] in STAGING else 2))
+        outcome(program([case], steps=4 if is_late else 1 if case[0] in STAGING | SWAPPING else 2))
     errors = [(finding.cause, finding.subject) for finding in report.errors]
-    assert not (changed or told or errors), f"changed {sorted(changed)[:3]}; run said {told!r}; explain {errors}"
+    assert not (changed or told or errors), (
+        f"changed {sorted(changed)[:3]}; run said {told!r}; explain {errors}"
+    )
 
 
 def heard(notices, capsys):

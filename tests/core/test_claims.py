@@ -29,7 +29,9 @@ def no_input_with_grad(on):
 
 def tensor_in_a_dict(on):
     def loss_of(model):
-        output, extra = call(on, lambda x: (model(x), {"penalty": model.up(x).abs().mean()}), batch(), reentrant=True)
+        output, extra = call(
+            on, lambda x: (model(x), {"penalty": model.up(x).abs().mean()}), batch(), reentrant=True
+        )
         return output.square().mean() + extra["penalty"]
 
     return train(stack(depth=1)[0], loss_of)
@@ -38,7 +40,11 @@ def tensor_in_a_dict(on):
 def autograd_grad(on):
     def loss_of(model):
         x = batch()
-        return torch.autograd.grad(through(model, on, x=x, reentrant=True), x, create_graph=True)[0].square().sum()
+        return (
+            torch.autograd.grad(through(model, on, x=x, reentrant=True), x, create_graph=True)[0]
+            .square()
+            .sum()
+        )
 
     return train(stack(), loss_of)
 
@@ -118,7 +124,9 @@ def test_a_repair_gets_one_line_at_exit(job, notices, capsys):
     assert len(lines) == 1 and f"rematch: repaired {REPAIRED[job]}" in lines[0], lines
 
 
-@pytest.mark.skipif(not compiler.CAN_PIN_GRAPHS, reason="this torch cannot keep a function on its first graph")
+@pytest.mark.skipif(
+    not compiler.CAN_PIN_GRAPHS, reason="this torch cannot keep a function on its first graph"
+)
 def test_a_function_kept_on_its_graph_gets_its_line(notices, capsys):
     job = two_lengths(None)
     try:
@@ -128,12 +136,16 @@ def test_a_function_kept_on_its_graph_gets_its_line(notices, capsys):
     assert "`standardise` on the compiled graph" in heard(notices, capsys)
 
 
-@pytest.mark.parametrize("job", [*REPAIRED, overwritten_input, overwritten_reentrant_input, exhausted_iterator])
+@pytest.mark.parametrize(
+    "job", [*REPAIRED, overwritten_input, overwritten_reentrant_input, exhausted_iterator]
+)
 def test_explain_knows_what_run_repairs(job):
     found = trial(job)
     assert found.stock != [] and found.report.errors, str(found.report)
     assert found.repaired == [] or "RecomputationError" in found.repaired[0], found.repaired
-    assert all(one.repaired_by_run for one in found.report.errors) == (found.repaired == []), str(found.report)
+    assert all(one.repaired_by_run for one in found.report.errors) == (found.repaired == []), str(
+        found.report
+    )
 
 
 def selective(block_of, cache_enabled=True):

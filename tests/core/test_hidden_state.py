@@ -102,7 +102,9 @@ def operator(body, registered_by):
     """`body` as an operator whose gradient is that of the identity."""
     name = next(NAMES)
     if registered_by == "custom_op":
-        made = torch.library.custom_op(f"hidden::{name}", body, mutates_args=(), schema="(Tensor x) -> Tensor")
+        made = torch.library.custom_op(
+            f"hidden::{name}", body, mutates_args=(), schema="(Tensor x) -> Tensor"
+        )
         made.register_autograd(lambda ctx, gradient: gradient)
     else:
         torch.library.define(f"hidden::{name}", "(Tensor x) -> Tensor")
@@ -149,7 +151,9 @@ def test_a_value_read_behind_an_operator(registered_by, start):
             schedule["shift"] += 0.5 * (next(steps) >= start)
             loss.backward()
 
-        return train(stack(lambda: shifted), lambda model: through(model, on), backward=backward, steps=start + 2)
+        return train(
+            stack(lambda: shifted), lambda model: through(model, on), backward=backward, steps=start + 2
+        )
 
     trial(job).assert_repaired("gradient", "outer-variable", "shift")
 
@@ -182,7 +186,9 @@ def test_a_ring_slot_that_a_function_keeps_on_ctx(rows, start):
     assert any("gradient" in fault for fault in found.stock)
     assert found.repaired == [] or "RecomputationError" in found.repaired[0], found.repaired
     assert found.report.errors, "explain sees nothing"
-    assert all(one.repaired_by_run for one in found.report.errors) == (found.repaired == []), str(found.report)
+    assert all(one.repaired_by_run for one in found.report.errors) == (found.repaired == []), str(
+        found.report
+    )
 
 
 class Cooling(nn.Module):
@@ -215,7 +221,8 @@ def test_a_schedule_goes_back_and_an_initialisation_stays(reentrant):
 
 @BOTH_MODES
 @pytest.mark.parametrize(
-    "name", ["labelled slots, small, copy_", "labelled ring, large, copy_", "replay by queues", "replay by stash"]
+    "name",
+    ["labelled slots, small, copy_", "labelled ring, large, copy_", "replay by queues", "replay by stash"],
 )
 def test_a_schedule_goes_back_and_managed_state_stays(name, reentrant, monkeypatch):
     def forward(self, x):
@@ -256,8 +263,8 @@ def test_a_stale_overwrite_with_two_forwards():
     assert faults(job, expected, rematch.enabled()) == []
 
 
-@pytest.mark.parametrize("start", [0, 3])
-def test_early_stop_leaves_a_flag_set(start):
+@pytest.mark.parametrize(("default_on", "start"), [("instance", 0), ("instance", 3), ("class", 0)])
+def test_early_stop_leaves_a_flag_set(default_on, start):
     class Guarded(nn.Module):
         busy, step = False, 0
 
@@ -270,6 +277,8 @@ def test_early_stop_leaves_a_flag_set(start):
 
     def job(on):
         model, seen = nn.Sequential(stack(depth=1)[0], Guarded()), []
+        if default_on == "instance":
+            model[1].busy = False
 
         def backward(loss):
             loss.backward()

@@ -75,7 +75,8 @@ def draw(self, x):
 
 
 EFFECTS = {
-    one.__name__: one for one in (count, total, fresh, table, usage, usage_through_data, log, statistics, draw)
+    one.__name__: one
+    for one in (count, total, fresh, table, usage, usage_through_data, log, statistics, draw)
 }
 
 
@@ -127,7 +128,8 @@ class Branches(nn.Module):
 
 @pytest.mark.parametrize("schedule", ["attribute", "unseen"])
 @pytest.mark.parametrize(
-    "shape", ["side output", "early side output", "faint branch", "closed gate", "last op", "straight through"]
+    "shape",
+    ["side output", "early side output", "faint branch", "closed gate", "last op", "straight through"],
 )
 def test_a_fault_on_one_branch(shape, schedule, tmp_path):
     """What cannot be seen cannot be restored, but it must stop the job."""

@@ -30,7 +30,12 @@ STAGES = {
     "revoking a conversion": (conversion.Converter, "revokes"),
 }
 CONVERSION = ("conversion", "revoking a conversion")
-CASES = [(stage, reentrant) for stage in STAGES for reentrant in (False, True) if reentrant or stage not in CONVERSION]
+CASES = [
+    (stage, reentrant)
+    for stage in STAGES
+    for reentrant in (False, True)
+    if reentrant or stage not in CONVERSION
+]
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +101,9 @@ def test_explain_gives_a_note(stage, reentrant, monkeypatch):
 
 @BOTH_MODES
 @pytest.mark.parametrize(
-    "place", [(search.Searcher, "search"), (search, "_blamed"), (examiner.Examiner, "_made")], ids=lambda one: one[1]
+    "place",
+    [(search.Searcher, "search"), (search, "_blamed"), (examiner.Examiner, "_made")],
+    ids=lambda one: one[1],
 )
 def test_a_real_mismatch_still_stops(place, reentrant, monkeypatch):
     def job(on):

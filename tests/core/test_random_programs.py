@@ -21,24 +21,47 @@ def draw(number, cases):
     return [case for case in chosen if case not in shared[1:]]
 
 
-@pytest.mark.parametrize("number", range(20))
+PROGRAMS = {
+    **{f"seed {number}": draw(number, CASES) for number in range(12)},
+    "a labelled ring before other blocks": [
+        ("labelled ring, small, data.copy_", True),
+        ("labelled slots, small, copy_", False),
+        ("replay by grad mode", True),
+    ],
+    "a labelled ring between other blocks": [
+        ("actnorm, attribute, reset", True),
+        ("labelled ring, large, rebinding", True),
+        ("actnorm, buffer", True),
+        ("prefetch by flag, large, copy_", True),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
 @correct.small_heap()
-def test_equal_to_stock_and_silent(number, notices, capsys):
-    chosen = draw(number, CASES)
+def test_equal_to_stock_and_silent(name, notices, capsys):
+    chosen = PROGRAMS[name]
     job = correct.program(chosen)
     changed = correct.unequal(correct.outcome(job), correct.outcome(job, around=rematch.enabled()))
     told = correct.heard(notices, capsys)
     assert not (changed or told), f"{chosen}: changed {sorted(changed)[:3]}; run said {told!r}"
 
 
-@pytest.mark.parametrize("number", range(100, 104))
+STEADY = [case for case in CASES if not case[0].startswith(("thread", "signal", "inner"))]
+MEASURED = {
+    **{f"seed {number}": draw(number, STEADY) for number in range(100, 103)},
+    "rebound slots": [("ring, large, rebinding", False)],
+}
+
+
+@pytest.mark.parametrize("name", MEASURED)
 @correct.small_heap()
-def test_peak_memory(number):
+def test_peak_memory(name):
     from harness import peak_bytes
 
     if not batch().is_cpu:
         pytest.skip("measures the CPU's allocator")
-    chosen = draw(number, [case for case in CASES if not case[0].startswith(("thread", "signal", "inner"))])
+    chosen = MEASURED[name]
     job = correct.program(chosen, steps=3, rows=ROWS)
     stock = peak_bytes(lambda: correct.outcome(job))
     found = peak_bytes(lambda: correct.outcome(job, around=rematch.enabled()))

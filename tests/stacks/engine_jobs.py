@@ -84,7 +84,11 @@ def zero3(on):
     )
     zero = {"stage": 3, "reduce_bucket_size": 10000, "stage3_param_persistence_threshold": 0}
     zero |= {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
-    config = {"train_micro_batch_size_per_gpu": 4, "zero_allow_untested_optimizer": True, "zero_optimization": zero}
+    config = {
+        "train_micro_batch_size_per_gpu": 4,
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": zero,
+    }
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     for step in range(4):

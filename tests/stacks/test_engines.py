@@ -29,14 +29,18 @@ def test_four_bit_weights_in_a_ring_do_not_train_on(results):
     assert any("gradient" in fault for fault in found.stock)
     assert found.repaired == [] or "RecomputationError" in found.repaired[0], found.repaired
     assert found.report.errors
-    assert all(one.repaired_by_run for one in found.report.errors) == (found.repaired == []), str(found.report)
+    assert all(one.repaired_by_run for one in found.report.errors) == (found.repaired == []), str(
+        found.report
+    )
 
 
 def test_opacus_counts_each_forward_once(results):
     found = results["opacus"]
     assert "Per sample gradient is not initialized" in found.stock[0]
     assert found.repaired == []
-    assert {(one.cause, one.repaired_by_run) for one in found.report.errors} == {("repeated-side-effect", True)}
+    assert {(one.cause, one.repaired_by_run) for one in found.report.errors} == {
+        ("repeated-side-effect", True)
+    }
 
 
 def test_zero3_frees_its_weights_as_on_stock(results):
