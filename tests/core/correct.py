@@ -5,6 +5,7 @@ A part supplies the middles of some blocks, and what the training loop does arou
 
 import collections
 import contextlib
+import ctypes
 import functools
 import gc
 import random
@@ -388,35 +389,37 @@ class Threaded(Part):
 class Signalled(Part):
     """A handler writes to a dict that the region reads."""
 
-    by, arrives = "stop flag", None
+    by = "stop flag"
 
     def set_up(self, middles, x):
-        self.status, ticks = {"gain": 1.5, "stop": False, "ticks": 0}, []
+        self.status = {"gain": 1.5, "stop": False, "ticks": 0}
+        self.due, sent = ctypes.c_bool(), ctypes.c_int()  # the outside world, which nothing can rewind
         number = signal.SIGPROF if self.by == "timer" else signal.SIGUSR1
 
         def handler(*_):
             self.status["stop"] = True
-            if self.by == "timer":
+            if self.by in ("timer", "counter"):
                 self.status["ticks"] += 1
-                ticks.append(None)
+                sent.value += 1
 
         def finish():
             signal.setitimer(signal.ITIMER_PROF, 0)
             signal.signal(number, earlier)
-            return [self.status["stop"] or self.by == "timer", self.status["ticks"] == len(ticks)]
+            return [self.status["stop"] or self.by == "timer", self.status["ticks"] == sent.value]
 
         earlier, self.finish = signal.signal(number, handler), finish
         if self.by == "timer":
             signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
 
     def before_forward(self, middles, step):
-        self.arrives = self.by == "in forward" and step == 3
+        self.due.value = self.by == "counter" or (self.by == "in forward" and step == 3)
 
     def after_forward(self, middles, step):
-        self.arrives = self.by == "stop flag" and step == 3
+        self.due.value = self.by == "counter" or (self.by == "stop flag" and step == 3)
 
     def forward(self, module, x):
-        if self.arrives:
+        if self.due.value:
+            self.due.value = False
             signal.raise_signal(signal.SIGUSR1)
         return x * self.status["gain"]
 
@@ -577,7 +580,7 @@ OTHER_WRITERS = {
         f"thread, {work}": kind(Threaded, work=work)
         for work in ("random", "numpy", "own", "generator", "dict", "keys", "list", "attribute", "tensor")
     },
-    **{f"signal, {by}": kind(Signalled, by=by) for by in ("stop flag", "in forward", "timer")},
+    **{f"signal, {by}": kind(Signalled, by=by) for by in ("stop flag", "in forward", "counter", "timer")},
     **{
         f"teacher by {by}, {size}": kind(Taught, by=by, size=SIZES[size])
         for by in ("mul_", "data")
@@ -597,6 +600,11 @@ KINDS = STAGING | SWAPPING | ON_CTX | REPLAY | FIRST_USE | OTHER_WRITERS | INNER
 def cases(kinds):
     """Pairs of a name and `use_reentrant`."""
     return [(name, reentrant) for name, made in kinds.items() for reentrant in made.modes]
+
+
+def alternating(kinds):
+    """One case for each kind, for families whose members differ too little to need both modes."""
+    return [(name, made.modes[at % len(made.modes)]) for at, (name, made) in enumerate(kinds.items())]
 
 
 def program(chosen, steps=5, rows=6):

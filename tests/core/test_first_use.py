@@ -5,6 +5,6 @@ import pytest
 from core import correct
 
 
-@pytest.mark.parametrize(("name", "reentrant"), correct.cases(correct.FIRST_USE))
+@pytest.mark.parametrize(("name", "reentrant"), correct.alternating(correct.FIRST_USE))
 def test_initialisation_and_caches(name, reentrant, notices, capsys):
     correct.assert_left_alone((name, reentrant), notices, capsys)

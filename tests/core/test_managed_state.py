@@ -8,12 +8,12 @@ import rematch
 from core import correct
 
 
-@pytest.mark.parametrize(("name", "reentrant"), correct.cases(correct.STAGING))
+@pytest.mark.parametrize(("name", "reentrant"), correct.alternating(correct.STAGING))
 def test_a_staging_buffer(name, reentrant, notices, capsys):
     correct.assert_left_alone((name, reentrant), notices, capsys)
 
 
-@pytest.mark.parametrize(("name", "reentrant"), correct.cases(correct.SWAPPING))
+@pytest.mark.parametrize(("name", "reentrant"), correct.alternating(correct.SWAPPING))
 def test_block_swapping(name, reentrant, notices, capsys):
     correct.assert_left_alone((name, reentrant), notices, capsys)
 

@@ -5,6 +5,6 @@ import pytest
 from core import correct
 
 
-@pytest.mark.parametrize(("name", "reentrant"), correct.cases(correct.OTHER_WRITERS))
+@pytest.mark.parametrize(("name", "reentrant"), correct.alternating(correct.OTHER_WRITERS))
 def test_a_write_that_is_not_the_regions(name, reentrant, notices, capsys):
     correct.assert_left_alone((name, reentrant), notices, capsys)

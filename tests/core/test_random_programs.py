@@ -50,6 +50,8 @@ def test_equal_to_stock_and_silent(name, notices, capsys):
 STEADY = [case for case in CASES if not case[0].startswith(("thread", "signal", "inner"))]
 MEASURED = {
     **{f"seed {number}": draw(number, STEADY) for number in range(100, 103)},
+    "a stash": [("replay by stash", False)],
+    "an unread teacher": [("teacher by mul_, small", False)],
     "rebound slots": [("ring, large, rebinding", False)],
 }
 
