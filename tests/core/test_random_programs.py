@@ -1,0 +1,70 @@
+"""Random correct programs, made of the parts in correct.py: `run` must leave each as it is."""
+
+import random
+
+import pytest
+
+import rematch
+from core import correct
+from core.parts import batch
+
+CASES = correct.cases(correct.KINDS)
+# Rows in a batch. The copies that rematch may hold have a fixed budget, so activations must outweigh it.
+ROWS = 1 << 15
+
+
+def draw(number, cases):
+    """At most one part that takes a thread or a signal, as two would disturb each other."""
+    chooser = random.Random(number)
+    chosen = chooser.sample(cases, chooser.randint(2, 4))
+    shared = [case for case in chosen if case[0].startswith(("thread", "signal"))]
+    return [case for case in chosen if case not in shared[1:]]
+
+
+PROGRAMS = {
+    **{f"seed {number}": draw(number, CASES) for number in range(12)},
+    "a labelled ring before other blocks": [
+        ("labelled ring, small, data.copy_", True),
+        ("labelled slots, small, copy_", False),
+        ("replay by grad mode", True),
+    ],
+    "a labelled ring between other blocks": [
+        ("actnorm, attribute, reset", True),
+        ("labelled ring, large, rebinding", True),
+        ("actnorm, buffer", True),
+        ("prefetch by flag, large, copy_", True),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@correct.small_heap()
+def test_equal_to_stock_and_silent(name, notices, capsys):
+    chosen = PROGRAMS[name]
+    job = correct.program(chosen)
+    changed = correct.unequal(correct.outcome(job), correct.outcome(job, around=rematch.enabled()))
+    told = correct.heard(notices, capsys)
+    assert not (changed or told), f"{chosen}: changed {sorted(changed)[:3]}; run said {told!r}"
+
+
+STEADY = [case for case in CASES if not case[0].startswith(("thread", "signal", "inner"))]
+MEASURED = {
+    **{f"seed {number}": draw(number, STEADY) for number in range(100, 103)},
+    "a stash": [("replay by stash", False)],
+    "an unread teacher": [("teacher by mul_, small", False)],
+    "rebound slots": [("ring, large, rebinding", False)],
+}
+
+
+@pytest.mark.parametrize("name", MEASURED)
+@correct.small_heap()
+def test_peak_memory(name):
+    from harness import peak_bytes
+
+    if not batch().is_cpu:
+        pytest.skip("measures the CPU's allocator")
+    chosen = MEASURED[name]
+    job = correct.program(chosen, steps=3, rows=ROWS)
+    stock = peak_bytes(lambda: correct.outcome(job))
+    found = peak_bytes(lambda: correct.outcome(job, around=rematch.enabled()))
+    assert found <= 1.05 * stock, f"{found / 2**20:.1f} MiB against {stock / 2**20:.1f}: {chosen}"
