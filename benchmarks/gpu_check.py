@@ -52,7 +52,15 @@ def parts(device):
         return Part(name, seconds, [__file__, "--device", device, "--measure", name], needs)
 
     def tests(name, seconds, arguments, needs=(), **options):
-        command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
+        command = [
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=short",
+            "-p",
+            "no:cacheprovider",
+            "--continue-on-collection-errors",
+        ]
         return Part(name, seconds, [*command, *arguments], ("pytest", "numpy", *needs), **options)
 
     def containing(text, folder):
@@ -103,10 +111,16 @@ def run(part, seconds, log):
     ]
     last = (tallies or lines or ["no output"])[-1][:100] + part.remark
     if not in_time:
-        return [*rows, Row(part.name, "TIMED OUT", "; ".join([f"after {seconds:.0f} s", *tallies[-1:]]))]
+        return [*rows, Row(part.name, "TIMED OUT", f"after {seconds:.0f} s{progress(lines)}")]
     if child.returncode:
         return [*rows, Row(part.name, "FAILED", last)]
     return rows or [Row(part.name, "ok" if not tallies or "passed" in last else "skipped", last)]
+
+
+def progress(lines):
+    """How far pytest got, from its marks: it may have had no time for a summary."""
+    marks = "".join(found[1] for line in lines if (found := re.fullmatch(r"([.FEsx]+) *(\[.*%\])?", line)))
+    return f": {marks.count('.')} passed, {marks.count('F') + marks.count('E')} failed" if marks else ""
 
 
 def finish(child, seconds):

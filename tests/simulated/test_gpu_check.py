@@ -1,6 +1,6 @@
 """The table of `make gpu-check`."""
 
-from gpu_check import Part, check
+from gpu_check import Part, check, progress
 
 TELL = "import sys; sys.path.append('benchmarks'); from gpu_check import tell; "
 
@@ -26,3 +26,7 @@ def test_the_table_goes_on_past_parts_that_fail(tmp_path, capsys):
     ]
     assert check("A card", parts[2:], tmp_path) == 0
     assert check("A card", [Part("wrong", 60, ["-c", TELL + "tell('peak', False, '')"])], tmp_path) == 1
+
+
+def test_tests_that_run_out_of_time_are_still_counted():
+    assert progress(["bringing up nodes...", "..F.s   [ 34%]", ".E"]) == ": 4 passed, 2 failed"
