@@ -1,6 +1,6 @@
 """What autograd is doing just now, and how its graph hangs together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -49,3 +49,18 @@ def observe_backward(undo: ExitStack, around: Callable[[Any, Any], AbstractConte
                 return stock.run_backward(*args, **kwargs)
 
     replace(undo, variable, "_execution_engine", Observed())
+
+
+def nodes_from(roots: Iterable[Any], first: int = 0) -> Iterator[Any]:
+    """The nodes that backward reaches from `roots`, without those made before the count `first`."""
+    todo, seen = list(roots), set()
+    while todo:
+        node = todo.pop()
+        if node is not None and node not in seen and (not first or (node_number(node) or first) >= first):
+            seen.add(node)
+            yield node
+            todo += [earlier for earlier, _ in node.next_functions]
+
+
+def leads_to_saved_tensors(node: Any) -> bool:
+    return any(name.startswith("_raw_saved") for one in nodes_from([node]) for name in dir(one))

@@ -34,6 +34,12 @@ def wait() -> None:
         module.synchronize()
 
 
+def bytes_in_use(device: torch.device) -> int:
+    """Zero for the CPU, whose allocator keeps no count."""
+    read = getattr(vars(torch).get(device.type), "memory_allocated", None)
+    return 0 if read is None else int(read(device))
+
+
 def is_capturing() -> bool:
     """Whether a CUDA graph is being recorded, during which nothing may be read back."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -229,10 +229,14 @@ class Examiner:
         if attempt.conditions.replays and attempt.difference.flips and not self.stock_first:
             self.tell_of_flips(attempt.difference.flips, whereabouts(region))
         region.recomputed = attempt.saves if attempt.saves.overwritten else None
-        return Examination(
-            attempt,
-            self.judge.settle(lab, attempt, self.audience) if attempt.writes or region.writes else None,
-        )
+        if not (attempt.writes or region.writes):
+            return Examination(attempt)
+        try:
+            return Examination(attempt, self.judge.settle(lab, attempt, self.audience))
+        except Exception as error:  # The pass has been made, and is as good as stock PyTorch's.
+            region.site.habits.add(Habit.UNCOVERED)
+            self.audience.fault(uncovered.own_fault(region, error), error)
+            return Examination(attempt)
 
     def _made(self, leads: Sequence[Lead]) -> list[Finding]:
         made = (lead.make() for lead in leads if self.audience.wants(lead))

@@ -23,6 +23,7 @@ from rematch.recompute.saved import Recorder, Saves
 from rematch.recompute.site import Habit
 from rematch.recompute.writes import undo, undo_after_backward
 from rematch.state.change import Aspect, Change, Label, Path, Root, same
+from rematch.state.kinds.references import References
 from rematch.state.search.walk import Sighting
 
 
@@ -106,7 +107,9 @@ class Lab:
         if attempt.communicated:
             self._communicates = True
             region.site.habits.add(Habit.RECOMPUTATION_COMMUNICATES)
-        if restore or region.writes or region.checked or Habit.STOPS_HALF_DONE in region.site.habits:
+        # Without any of these only a reference can matter: one that early stop has left set.
+        is_busy = restore or region.writes or region.checked or Habit.STOPS_HALF_DONE in region.site.habits
+        if is_busy or not all(part.is_current() for part in self.present if type(part) is References):
             attempt.writes = region.state.since(self.present)
         if attempt.error is not None:
             attempt.difference = self._comparison(attempt).with_flips(
@@ -118,6 +121,7 @@ class Lab:
                 self.compare(attempt)
             if (
                 region.kept
+                and region.call.traits.forward_has_grad
                 and attempt.difference.level <= Level.ROUNDING
                 and (stale := self._stale_on_ctx(attempt))
             ):

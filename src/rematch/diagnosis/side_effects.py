@@ -13,7 +13,7 @@ from functools import partial
 from torch import Tensor
 
 from rematch._torch import tensors as internals
-from rematch.diagnosis.causes import early_stop, repeated_side_effect
+from rematch.diagnosis.causes import early_stop, repeated_side_effect, uncovered
 from rematch.diagnosis.describe.blame import key_of, touching, writer
 from rematch.diagnosis.experiments import Lab
 from rematch.diagnosis.lead import Audience, Lead
@@ -25,7 +25,7 @@ from rematch.recompute.frames import Line
 from rematch.recompute.region import Region
 from rematch.recompute.remedy import Conditions, Remedy
 from rematch.recompute.site import Habit
-from rematch.recompute.writes import Postponed, growth, undo, undo_after_backward
+from rematch.recompute.writes import Postponed, Write, growth, undo, undo_after_backward
 from rematch.report.finding import Finding
 from rematch.state.change import ATOMS, MISSING, Aspect, Change, Label, Path
 from rematch.state.kinds.copies import SMALL
@@ -111,7 +111,11 @@ class Judge:
 
         def take_back() -> None:
             """What backward itself has changed again, such as a count that it takes down, stands after all."""
-            taken = postponed.undo(boxes)
+            try:
+                taken = postponed.undo(boxes)
+            except Exception as error:  # This may run inside the engine's backward.
+                audience.fault(uncovered.own_fault(region, error), error)
+                return
             self._proved.update({(_label(one), True): Fate.STANDS for one in undone if one not in taken})
             for one, finding in worded.items():
                 if one in taken or one not in undone:
@@ -123,7 +127,7 @@ class Judge:
 
     def _by_values(self, region: Region, write: Change) -> Fate | None:
         """None if only an experiment can tell."""
-        first, label, grown = region.counterpart(write), _label(write), growth(write)
+        first, label, grown = _same_by_forward(region, write), _label(write), growth(write)
         is_held = write.is_container or write.now is MISSING or write.then is MISSING
         if is_held and grown < 0:
             return Fate.STANDS  # It takes what was left for it.
@@ -150,7 +154,7 @@ class Judge:
         region, writers = probe.lab.region, probe.lab.writers
         writers.watch(region, doubtful, probe.lab.seconds)
         own = writers.own(region, doubtful)
-        again = [one for one in own if region.counterpart(one) is not None]
+        again = [one for one in own if _same_by_forward(region, one) is not None]
         new = [one for one in own if one not in again]
         repeats = probe.accumulating(again) if again else set()
         half_done = probe.reset_later(new) if new else set()
@@ -159,7 +163,7 @@ class Judge:
             label, fate = _label(one), Fate.STANDS
             if label in (repeats if one in again else half_done) and one in own:
                 fate = Fate.REPEAT if one in again else Fate.HALF_DONE
-            fates[one] = self._proved[label, region.counterpart(one) is not None] = fate
+            fates[one] = self._proved[label, _same_by_forward(region, one) is not None] = fate
         return fates
 
     def _lead(self, probe: _Probe, write: Change, fate: Fate | None, is_put_back: bool) -> Lead | None:
@@ -256,6 +260,7 @@ class _Probe:
         unsure = [one for one in writes if not is_plainly_own(region, one)] if others_may_write() else []
         result = self._written(writes, leave=unsure) if self.allowed() else None
         if result is None:
+            undo(self._left)
             return {_label(one) for one in writes if self._seems_to_accumulate(one)}
         keys, moved = result
         first_keys = {one.path.key for one in self.attempt.writes}
@@ -293,20 +298,26 @@ class _Probe:
         """Those that the pass would have reset, had it run to its end."""
         region, attempt = self.lab.region, self.attempt
         is_cut_short = region.call.stops_after is not None and not attempt.conditions.to_end
-        is_plain = all(one.restore is not None and not one.in_tensor for one in writes)
+        is_plain = all(one.restore is not None and not one.in_tensor for one in attempt.writes)
         writes = [
             one for one in writes if region.state.assigns(one.path.name) or one.path.aspect is Aspect.SETTING
         ]
         if not (writes and is_cut_short and is_plain and self.allowed()):
             return set()
+        left = self._left_changed(to_end=True)
+        reset = [one for one in writes if left is not None and one.path.key not in left]
+        control = (self._left_changed(to_end=False) if reset else None) or set()
+        return {_label(one) for one in reset if one.path.key in control}
+
+    def _left_changed(self, to_end: bool) -> set[Label] | None:
+        """The keys that a pass leaves changed, if it starts where the accepted one did."""
         lab = self.lab.here()
-        whole = replace(self._conditions(lab, writes), to_end=True)
-        if not lab.scout(whole):
-            return set()
-        to_end = lab.attempt(whole, None)
-        still = {one.path.key for one in region.state.since(self.lab.present)}
-        lab.discard(to_end)
-        return {_label(one) for one in writes if one.path.key not in still and to_end.error is None}
+        conditions = replace(self._conditions(lab, self.attempt.writes), to_end=to_end)
+        if not lab.scout(conditions):
+            return None
+        attempt = lab.attempt(conditions, None)
+        changed = {one.path.key for one in lab.region.state.since(self.lab.present)}
+        return changed if lab.discard(attempt).error is None else None
 
     def _traced(self) -> OpTrace:
         if self._trace is None:
@@ -324,6 +335,13 @@ class _Probe:
         first = touching(trace, write, writes=True)
         uses = [op for op in trace.ops if first is not None and op.reads & first.writes and not op.is_view]
         return first is not None and all(op.writes & first.writes for op in uses)
+
+
+def _same_by_forward(region: Region, write: Change) -> Write | None:
+    """The forward's write to this place, unless that only gave a flag its first value."""
+    first = region.counterpart(write)
+    is_flag = type(write.now) is bool and first is not None and first.path.key == write.path.key
+    return None if is_flag and first is not None and first.is_creation else first
 
 
 def _is_addition(change: Change) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -97,11 +98,15 @@ class _Listener:
 
     def wrap_hooks(self, pack: Pack, unpack: Unpack) -> tuple[Pack, Unpack]:
         region = self.region
-        record = region.recorder.add
+        recorder, count = region.recorder, itertools.count().__next__
 
         def recording_pack(tensor: Tensor) -> Any:
             holder = pack(tensor)
-            holder.index = record(tensor)
+            holder.index = count()
+            try:
+                recorder.add(tensor)
+            except Exception as error:
+                recorder.fault = error
             return holder
 
         # This closure must not name itself: a cycle would keep the inputs alive until the next collection.

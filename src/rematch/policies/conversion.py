@@ -47,7 +47,7 @@ class Converter:
         trial_site = Site()
         with Unobserved():
             state = capture(call, trial_site, search(handed, True, True), Depth.WAITING)
-        if not can_convert(state.sighted):
+        if not can_convert(state.sighted, call.args):
             return True
         if Sighting.GRAD_MODE not in state.sighted:
             return False

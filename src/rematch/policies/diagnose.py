@@ -174,7 +174,7 @@ class Diagnose:
         if not region.checked or region.expected is None:
             return
         self._latest = scene = reentrant.Scene.of(region)
-        self._shares_graph |= region.state.reaches_graph()
+        self._shares_graph |= bool(region.state.activations())
         if node := next((one.grad_fn for one in top_level(event.output) if one.grad_fn is not None), None):
             node.register_prehook(partial(self._entering, scene, weakref.ref(region)))
         alarm = partial(follow, audience=self._findings)

@@ -103,6 +103,7 @@ class Regions:
 
 
 def _search(site: Site, handed: Handed, depth: Depth, is_narrow: bool) -> Search:
+    handed.needed = site.watchlist.needed
     if known := site.watchlist.functions:
         known[:] = dict.fromkeys(reference for reference in known if reference() is not None)
         for function in filter(None, (reference() for reference in known)):

@@ -68,14 +68,17 @@ def recompute(
     """
     call, conditions, boxes = region.call, attempt.conditions, attempt.boxes
     stop_at = None if conditions.to_end else call.stops_after
-    record = None if recorder is None or recorder.is_plain else recorder.add
+    each = None if recorder is None or recorder.is_plain else recorder
     is_dry = recorder is None and Habit.RECOMPUTES_IN_FORWARD not in region.site.habits
 
     def pack(tensor: Tensor) -> Box:
         if len(boxes) == stop_at:  # The function caught the stop below and went on.
             raise checkpointing.StopEarly
-        if record is not None:
-            record(tensor)
+        if each is not None:
+            try:
+                each.add(tensor)
+            except Exception as error:
+                each.fault = error
         box = [] if is_dry else [tensor.detach() if tensor.requires_grad else tensor]
         boxes.append(box)
         if len(boxes) == stop_at:
@@ -97,7 +100,7 @@ def recompute(
         if recorder is not None:
             if not call.traits.forward_has_grad:
                 record_output(recorder, attempt.output)
-            elif record is None:
+            elif each is None:
                 recorder.tensors = [box[0] for box in boxes]
             attempt.saves = recorder.of_recomputation(like)
 

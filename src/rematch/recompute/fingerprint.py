@@ -106,6 +106,16 @@ def are_identical(first: Mapping[int, Fingerprint], second: Mapping[int, Fingerp
     return True
 
 
+def of_zeros(prints: Mapping[int, Fingerprint]) -> list[int]:
+    """Those that stand for floats that are all zero. On an accelerator this waits for the device."""
+    fetched = zip(prints, fetch(list(prints.values())), strict=True)
+    return [
+        at
+        for at, one in fetched
+        if one is not None and one.values.is_floating_point() and not one.values.any()
+    ]
+
+
 def distance(a: Fingerprint | None, b: Fingerprint | None) -> float:
     """For fetched floats an estimate of |x - y| / |x|. It is zero where the two cannot be compared."""
     if a is None or b is None or a.reading != b.reading:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -163,6 +163,13 @@ class Region:
         self.writes = {one.path.key: Write.of(one, needs_digest(one)) for one in changes}
         if not self.in_forward and observation is not None:
             self._learn(observation, changes)
+        elif not self.in_forward and any(
+            one.in_tensor and one.path.pattern not in self.site.tried for one in changes
+        ):
+            nodes = autograd.nodes_from([one.grad_fn for one in self.recorder.unwritten()], self.first_node)
+            self._note_contexts(
+                [node for node in nodes if isinstance(node, autograd.FunctionContext)], changes
+            )
         has_grad = self.call.traits.forward_has_grad
         if not has_grad:
             record_output(self.recorder, output)
@@ -181,7 +188,13 @@ class Region:
                 reached = sum(map(len, self.state.modules))
                 is_wide = reached > max(bounds.MANY_MODULES, 4 * len(observation.modules))
                 self.site.watchlist.idle_modules = reached - len(observation.modules) if is_wide else 0
-        if kept := observation.kept_tensors():
+        self._note_contexts(observation.take_contexts(), changes)
+
+    def _note_contexts(self, contexts: Iterable[Any], changes: list[Change]) -> None:
+        """Tensors that Functions keep as plain attributes of `ctx` are replaced by no recomputation."""
+        values = [value for context in contexts for value in vars(context).values()]
+        values += [item for value in values if type(value) in (tuple, list) for item in value]
+        if kept := [value for value in values if isinstance(value, Tensor)]:
             with threadstate.Unobserved():
                 storages = set(map(storage_id, kept))
                 known = set(map(storage_id, self.state.tensors()))

@@ -85,17 +85,13 @@ class Recorder:
         self.early: dict[int, Fingerprint | None] = {}
         self.fault: Exception | None = None
 
-    def add(self, tensor: Tensor) -> int:
-        at = len(self.tensors)
+    def add(self, tensor: Tensor) -> None:
+        """It runs inside the user's op, so the caller must keep what it raises in `fault`."""
         self.tensors.append(tensor)
         self.nodes.append(nodes_made())
         self.versions.append(internals.version(tensor))
         if self.located or self.is_early:
-            try:
-                self._look(at, tensor)
-            except Exception as error:  # Raised from here, it would seem to come from the user's code.
-                self.fault = error
-        return at
+            self._look(len(self.tensors) - 1, tensor)
 
     def _look(self, at: int, tensor: Tensor) -> None:
         with Unobserved(), without_autocast():
@@ -108,6 +104,13 @@ class Recorder:
     def is_plain(self) -> bool:
         """Whether it needs nothing from the moment of saving, so that a recomputation may just fill `tensors`."""
         return not (self.in_full or self.located or self.is_early)
+
+    def unwritten(self) -> list[Tensor]:
+        return [
+            one
+            for one, version in zip(self.tensors, self.versions, strict=True)
+            if internals.version(one) == version
+        ]
 
     def clear(self) -> None:
         self.tensors = []
@@ -126,24 +129,18 @@ class Recorder:
             def is_readable(at: int) -> bool:
                 return is_usable(at) and internals.local(tensors[at]) is not None
 
-            chosen: Any = range(len(tensors))
+            if self.in_full or witnesses is None:
+                self._take(saves, dict.fromkeys(filter(is_usable, range(len(tensors)))))
             if witnesses is not None and tensors:
-                shape = hash(
-                    (
-                        len(tensors),
-                        sum(self.nodes) - len(tensors) * self.nodes[0],
-                        self.nodes[-1] - self.nodes[0],
-                    )
-                )
-                known = witnesses.known(shape)
-                saves.is_routine = known is not None
-                ends = (
-                    witnesses.choose(shape, tensors, self.nodes, saves.forms, is_readable)
-                    if known is None
-                    else known
-                )
-                chosen = chosen if self.in_full else ends
-            self._take(saves, {at: None for at in chosen if is_usable(at)})
+                first, count = self.nodes[0], len(tensors)
+                shape = hash((count, sum(self.nodes) - count * first, self.nodes[-1] - first))
+                ends = witnesses.known(shape)
+                saves.is_routine = ends is not None
+                if ends is None or (self.in_full and witnesses.has_zeros):
+                    zeros = fingerprint.of_zeros(saves.prints) if self.in_full else []
+                    ends = witnesses.choose(shape, tensors, self.nodes, saves.forms, is_readable, zeros)
+                if not self.in_full:
+                    self._take(saves, dict.fromkeys(filter(is_usable, ends)))
         return saves
 
     def of_recomputation(self, forward: Saves | None) -> Saves:

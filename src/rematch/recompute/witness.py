@@ -19,11 +19,13 @@ class Witnesses:
     """A site's witnesses, for each shape of graph that its forward has built.
 
     A witness is a saved tensor from which no other saved tensor is computed, so every branch ends in one.
-    A difference anywhere on a branch reaches it, unless a later op wipes that difference out.
+    A difference anywhere on a branch reaches it, unless a later op wipes that difference out. Two ops that do
+    are known, and end a branch: a product with zeros, and a sum with a term that has no gradient.
     """
 
     def __init__(self) -> None:
         self._chosen: dict[int, list[int]] = {}
+        self.has_zeros = False  # as a gate or an adapter has at first, so the choice is worth making again
         self._scratch: dict[Hashable, set[int]] = {}
 
     def known(self, shape: int) -> list[int] | None:
@@ -36,13 +38,16 @@ class Witnesses:
         nodes: Sequence[int],
         forms: Sequence[Form],
         is_usable: Callable[[int], bool],
+        zeros: Sequence[int],
     ) -> list[int]:
         """`nodes` has, for each tensor, the count of backward nodes at the moment that it was saved."""
         if len(self._chosen) >= _MOST_SHAPES:  # Routing can give every call another shape.
             del self._chosen[next(iter(self._chosen))]
         scratch = self.scratch(forms)
         usable = [at for at in range(len(tensors)) if at not in scratch and is_usable(at)]
-        chosen = self._chosen[shape] = _ends(tensors, nodes, usable)
+        closed = {nodes[at] - 1 for at in zeros}
+        chosen = self._chosen[shape] = _ends(tensors, nodes, usable, closed)
+        self.has_zeros = bool(closed)
         return chosen
 
     def scratch(self, forms: Sequence[Form]) -> Container[int]:
@@ -63,32 +68,40 @@ def types_of(forms: Sequence[Form]) -> Hashable:
     return tuple([(len(shape), dtype) for shape, dtype in forms])
 
 
-def _ends(tensors: Sequence[Tensor], nodes: Sequence[int], usable: list[int]) -> list[int]:
-    upstream: dict[int, Any] = {}  # the nodes, by their number, that a usable tensor was computed through
+def _ends(
+    tensors: Sequence[Tensor], nodes: Sequence[int], usable: list[int], closed: Container[int]
+) -> list[int]:
+    """`closed` numbers the nodes that let no difference through, since they multiply by zeros."""
+    upstream: dict[int, Any] = {}  # the nodes, by their number, whose results reach a usable tensor
+    results: set[tuple[int, int]] = set()  # those results: a node's number, and which of its outputs
     ends = []
     # Of what one op saves, its result comes first: that stands for the op's inputs.
     for at in sorted(usable, key=lambda at: (nodes[at], _number(tensors[at].grad_fn)), reverse=True):
-        tensor, saver = tensors[at], upstream.get(nodes[at] - 1)
+        tensor, saver = tensors[at], None if nodes[at] - 1 in closed else upstream.get(nodes[at] - 1)
         # A hand-written backward may use a float that went into no result. But that may be padded with stale
         # bytes, which only a CPU's immediate comparison can still look into.
-        is_aside = (
-            saver is not None
-            and not tensor.requires_grad
-            and tensor.is_floating_point()
-            and tensor.is_cpu
-            and autograd.is_custom(saver)
-        )
-        if saver is None or is_aside:
+        is_aside = not tensor.requires_grad and tensor.is_floating_point() and tensor.is_cpu
+        is_covered = saver is not None and not (is_aside and autograd.is_custom(saver))
+        if not (is_covered or (_number(tensor.grad_fn), tensor.output_nr) in results):
             ends.append(at)
-        todo = [tensor.grad_fn]
+        todo = [(tensor.grad_fn, tensor.output_nr)]
         while todo:
-            node = todo.pop()
-            if (number := _number(node)) >= nodes[0] - 1 and number not in upstream:
+            node, output = todo.pop()
+            if (number := _number(node)) >= 0:
+                results.add((number, output))
+            if number >= nodes[0] - 1 and number not in upstream:
                 upstream[number] = node
-                todo += [earlier for earlier, _ in node.next_functions]  # type: ignore[union-attr]
+                todo += [] if number in closed or _may_cancel(node) else node.next_functions  # type: ignore[union-attr]
     return ends[::-1]
+
+
+def _may_cancel(node: Any) -> bool:
+    """A straight-through estimator adds a value and takes it away again, once without its gradient."""
+    return node.name() in ("AddBackward0", "SubBackward0") and any(
+        edge is None for edge, _ in node.next_functions
+    )
 
 
 def _number(node: Any) -> int:
     number = None if node is None else autograd.node_number(node)
-    return -2 if number is None else number
+    return -2 if number is None or number >> 62 else number  # The nodes of leaves share the highest number.

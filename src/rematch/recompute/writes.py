@@ -25,6 +25,7 @@ class Write:
     path: Path
     growth: int
     is_first_use: bool  # a flag was set or an empty place filled, as lazy initialisation does
+    is_creation: bool
     tensor_id: int | None
     before: Digest | None = None
     after: Digest | None = None
@@ -32,7 +33,13 @@ class Write:
     @classmethod
     def of(cls, change: Change, digested: bool) -> Write:
         is_first_use = change.then is None or change.then is MISSING or type(change.then) is bool
-        write = cls(change.path, growth(change), is_first_use, id(change.now) if change.in_tensor else None)
+        write = cls(
+            change.path,
+            growth(change),
+            is_first_use,
+            change.then is MISSING,
+            id(change.now) if change.in_tensor else None,
+        )
         if digested:
             write.before, write.after = digest(change.then), digest(change.now)
         return write

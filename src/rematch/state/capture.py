@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rematch._torch.tensors import follow
 from rematch._torch.threadstate import DispatchKeys, Unobserved
 from rematch.state.change import ATOMS, MISSING, Change, Path, Root, Snapshot
 from rematch.state.kinds import patches, streams, values
@@ -194,12 +195,11 @@ class State:
     def mentions(self, name: object) -> bool:
         return any(name in one.mentioned or name in one.read for one in self.names)
 
-    def reaches_graph(self) -> bool:
-        """Whether the function reads an activation that is not one of its positional inputs."""
+    def activations(self) -> list[Tensor]:
+        """The tensors with a graph that the function can read, other than its positional inputs."""
         held = (v for part in self.parts if type(part) is References for v in part.values + part.cell_values)
-        return any(type(value) is Detached for value in held) or any(
-            not one.is_leaf for one in self.tensors()
-        )
+        found = [follow(value.original) for value in held if type(value) is Detached] + self.tensors()
+        return [one for one in found if one is not None and one.grad_fn is not None]
 
     def tensors(self) -> list[Tensor]:
         return [tensor for index in self.indexes for tensor in index.all]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import gc
+import signal
 import sys
 import threading
 import types
@@ -16,7 +17,7 @@ import weakref
 from types import CodeType, FrameType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from rematch._support.origin import Origin, of_file
 from rematch._torch import autograd, compiler
@@ -31,6 +32,7 @@ from rematch.state.search.code import mentions
 class _Role(enum.Enum):
     IGNORED = enum.auto()
     MODULE_METHOD = enum.auto()  # torch's own code, which may have a module as `self`
+    MODULE_LOOKUP = enum.auto()  # such a method that returns a child, whose attributes may then be read
     PROGRAM = enum.auto()  # the user's or a library's
     ENGINE = enum.auto()
     COMPILER = enum.auto()
@@ -52,12 +54,9 @@ class Observation:
         self.fault: Exception | None = None
         self._codes: set[int] = set()
 
-    def kept_tensors(self) -> list[Tensor]:
-        """The tensors that Functions keep as plain attributes of `ctx`, which no recomputation replaces."""
-        values = [value for context in self.contexts.values() for value in vars(context).values()]
-        values += [item for value in values if type(value) in (tuple, list) for item in value]
-        self.contexts.clear()
-        return [value for value in values if isinstance(value, Tensor)]
+    def take_contexts(self) -> list[Any]:
+        contexts, self.contexts = self.contexts, {}
+        return list(contexts.values())
 
     def entered(self, frame: FrameType, role: _Role) -> None:
         code = frame.f_code
@@ -75,6 +74,9 @@ class Observation:
                 self._codes.add(id(code))
                 self._code(frame)
 
+    def looked_up(self, module: nn.Module) -> None:
+        self._module(module, CALL_CODE)
+
     def _module(self, module: nn.Module, code: CodeType) -> None:
         if id(module) in self.modules or CHILDREN not in vars(module):
             return
@@ -90,7 +92,7 @@ class Observation:
         if any(id(code) in names.codes for names in self.state.names) or compiler.is_generated(code):
             return
         is_entry = caller is None or of_file(caller.f_code.co_filename) is Origin.PLATFORM
-        if (is_entry or of_file(code.co_filename) is Origin.USER) and not _is_importing(frame):
+        if (is_entry or of_file(code.co_filename) is Origin.USER) and not _is_aside(frame):
             function = _function_of(frame)
             self.state.add_behind([(function, Path(Root.OUTER, code.co_name))])
             self.state.watchlist.functions.append(weakref.ref(function))
@@ -135,19 +137,27 @@ def _unhook() -> None:
         sys.setprofile(None)
 
 
-def _on_event(frame: FrameType, event: str, _: Any) -> None:
-    if event != "call":
-        return
-    code = frame.f_code
-    role = (_roles.get(id(code)) or _learn_role(frame))[1]
-    if role is not _Role.IGNORED:
-        for observation in _thread.observations:
-            try:
+def _on_event(frame: FrameType, event: str, result: Any) -> Any:
+    """As a tracer it hears of calls, and of the return of those frames for which it returns itself."""
+    if event != "call" and not (event == "return" and issubclass(type(result), nn.Module)):
+        return None
+    role = (_roles.get(id(frame.f_code)) or _learn_role(frame))[1]
+    if role is _Role.IGNORED:
+        return None
+    for observation in _thread.observations:
+        try:
+            if event == "call":
                 observation.entered(frame, role)
-            except Exception as error:  # Raised from here, it would seem to come from the user's code.
-                observation.fault = error
-        if role is _Role.COMPILER:
-            _unhook()
+            elif role is _Role.MODULE_LOOKUP:
+                observation.looked_up(result)
+        except Exception as error:  # Raised from here, it would seem to come from the user's code.
+            observation.fault = error
+    if role is _Role.COMPILER:
+        _unhook()
+    if role is not _Role.MODULE_LOOKUP:
+        return None
+    frame.f_trace_lines = False
+    return _on_event
 
 
 def _learn_role(frame: FrameType) -> tuple[CodeType, _Role]:
@@ -160,7 +170,8 @@ def _learn_role(frame: FrameType) -> tuple[CodeType, _Role]:
         is_method = (
             code.co_varnames[:1] == ("self",) and frame.f_globals.get("__package__") == "torch.nn.modules"
         )
-        role = _Role.MODULE_METHOD if is_method else _Role.IGNORED
+        role = _Role.MODULE_LOOKUP if code.co_name in ("__getitem__", "__getattr__") else _Role.MODULE_METHOD
+        role = role if is_method else _Role.IGNORED
     else:
         role = _Role.ENGINE if bounds.is_driver(frame.f_globals.get("__name__")) else _Role.PROGRAM
     _roles[id(code)] = (code, role)
@@ -171,10 +182,16 @@ def _is_small(module: nn.Module) -> bool:
     return all(count < bounds.MANY_MODULES // 4 for count, _ in enumerate(nn.Module.modules(module)))
 
 
-def _is_importing(frame: FrameType | None) -> bool:
-    while frame is not None and not frame.f_code.co_filename.startswith("<frozen importlib"):
+def _is_aside(frame: FrameType | None) -> bool:
+    """Whether this code runs for an import or for a signal, and so is no part of the region."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    functions = [getattr(one, "__func__", getattr(one, "func", one)) for one in handlers]
+    codes = {id(one.__code__) for one in functions if type(one) is types.FunctionType}
+    while frame is not None:
+        if id(frame.f_code) in codes or frame.f_code.co_filename.startswith("<frozen importlib"):
+            return True
         frame = frame.f_back
-    return frame is not None
+    return False
 
 
 def _function_of(frame: FrameType) -> types.FunctionType:

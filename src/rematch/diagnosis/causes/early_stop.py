@@ -40,7 +40,7 @@ def left_half_done(region: Region, change: Change, line: Line | None) -> Finding
     """The forward sets this place and resets it, and the recomputation stops in between."""
     path, block = change.path, region_name(region)
     subject, (before, after) = path_text(path), two_values(change)
-    is_scratch = change.then is None or change.then is MISSING or region.state.is_output(path)
+    is_scratch = change.then is None or change.then is MISSING
     return Finding(
         Cause.EARLY_STOP,
         subject,

@@ -39,11 +39,12 @@ Alarm = Callable[[Lead], None]
 _NO_GRAD = "cannot serve `torch.autograd.grad` or `backward(inputs=...)`"
 _HIDES = "hides the block's parameters from DDP, which then sees their gradients arrive twice"
 _ENDLESS = "returns an activation that is not one of its inputs, so its backward calls itself without end"
+_SHARES = "runs its own backward into a graph that the block shares with others"
 _REFUSALS = {
     "incompatible with .grad()": _NO_GRAD,
     "not compatible with .grad()": _NO_GRAD,
     "ready only once": _HIDES,
-    "backward through the graph a second time": "runs its own backward into a graph that the block shares with others",
+    "backward through the graph a second time": _SHARES,
     "none of output has requires_grad": "finds no output to send a gradient through",
 }
 
@@ -56,7 +57,7 @@ class Scene(NamedTuple):
 
     @classmethod
     def of(cls, region: Region) -> Scene:
-        return cls(whereabouts(region), can_convert(region.state.sighted))
+        return cls(whereabouts(region), can_convert(region.state.sighted, region.call.args))
 
     def finding(self, detail: str, headline: str, gradients: Gradients, proof: str) -> Finding:
         return Finding(
@@ -77,11 +78,16 @@ class Scene(NamedTuple):
         return Lead(KEY, partial(self.finding, detail, headline, gradients, proof))
 
 
-def can_convert(sighted: Sighting) -> bool:
-    """ZeRO-3 frees frozen weights that a forward with grad would hold. And a compiled function that cannot be
-    kept on one graph may pick another, which only a recomputation with its own graph tolerates.
+def can_convert(sighted: Sighting, args: Sequence[Any]) -> bool:
+    """Whether a call may be given a forward with grad.
+
+    ZeRO-3 frees frozen weights that such a forward would hold. A compiled function that cannot be kept on one
+    graph may pick another. A hook may be meant for the recomputation's graph, through which backward would then
+    not run; but without an input that requires grad there is no recomputation.
     """
-    return Sighting.ZERO3 not in sighted and (compiler.CAN_PIN_GRAPHS or Sighting.COMPILED not in sighted)
+    is_unpinned = Sighting.COMPILED in sighted and not compiler.CAN_PIN_GRAPHS
+    has_hook = Sighting.GRADIENT_HOOK in sighted and not lacks_input_with_grad(args)
+    return not (Sighting.ZERO3 in sighted or is_unpinned or has_hook)
 
 
 def refusal(scene: Scene, error: BaseException, shares_graph: bool) -> Finding | None:
@@ -101,14 +107,8 @@ def served_grad(region: Region) -> Lead | None:
 
 def bypassed(outputs: Sequence[Any], inputs: Sequence[Any]) -> Finding | None:
     """Autograd does not know that a reentrant node leads to weights, so a backward to these alone skips it."""
-    wanted, seen = set(map(id, inputs)), set()
-    todo = [getattr(output, "grad_fn", None) for output in outputs]
-    while todo:
-        node = todo.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        todo += [following for following, _ in node.next_functions]
+    wanted = set(map(id, inputs))
+    for node in autograd.nodes_from(getattr(output, "grad_fn", None) for output in outputs):
         if (region := region_of(node)) and not wanted.isdisjoint(region.state.tensor_paths()):
             proof = "backward was asked for the gradient of a weight that the block hides from autograd"
             return Scene.of(region).finding("", _NO_GRAD, "missing", proof)
@@ -140,7 +140,7 @@ def grad_mode(lab: Lab, failed: Attempt) -> Explanation | None:
         "set `use_reentrant=False`",
         [(reader or locate.innermost(evidence.stack), "the passes part here")],
         confirmed=True,
-        repaired_by_run=can_convert(lab.region.state.sighted),
+        repaired_by_run=can_convert(lab.region.state.sighted, lab.args),
         notes=["confirmed: with gradients off, the recomputation matches the forward"],
         _key=KEY,
     )
@@ -188,6 +188,7 @@ def watch_as_written(
 def watch_converted(region: Region, args: Sequence[Any], output: Any, alarm: Alarm) -> None:
     """Watch a call that was given a forward with grad, to tell the user what that has repaired."""
     scene, inputs = Scene.of(region), set(map(id, args))
+    is_shared = sum(_is_read_again(one) for one in region.state.activations() if id(one) not in inputs)
     for tensor, path in leaving(region, args, output).values():
         if tensor.grad_fn is not None:
             wire(tensor, partial(alarm, _lost(scene, path)))
@@ -201,9 +202,20 @@ def watch_converted(region: Region, args: Sequence[Any], output: Any, alarm: Ala
             one.requires_grad for one in region.state.tensors()
         ):
             lead = scene.lead("", _HIDES, "raises", "DDP searched the graph for unused parameters")
+        elif is_shared:
+            lead = scene.lead(
+                "", _SHARES, "raises", "an earlier region reads the same activation, not as an input"
+            )
         else:
             continue
         tensor.register_hook(lambda _, lead=lead: alarm(lead))
+
+
+def _is_read_again(activation: Tensor) -> bool:
+    """Each region's own backward would free what the node behind this activation has saved."""
+    node: Any = activation.grad_fn
+    is_again, node.metadata[KEY] = KEY in node.metadata, True
+    return is_again and autograd.leads_to_saved_tensors(node)
 
 
 def _with_autograd(lab: Lab) -> tuple[set[Label], Callable[[int], bool]]:

@@ -8,22 +8,29 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from rematch._torch import devices
 from rematch._torch import tensors as internals
 
 SMALL = 1 << 16  # bytes; a tensor up to this size costs next to nothing to hold or compare
 LARGEST_GUESS = 1 << 20  # no larger tensor is copied before it has been seen to change
+_RELEASED = "_rematch_released"
+_SHARE = 50  # An allowance that grows may take one part in this many of an accelerator's memory in use.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Allowance:
-    def __init__(self, mebibytes: int) -> None:
-        self.free = mebibytes << 20
+    def __init__(self, mebibytes: int, grows: bool = False) -> None:
+        self.free, self.grows = mebibytes << 20, grows
 
     def hold(self, tensor: Tensor, copy: bool = True) -> Held | None:
         """`tensor`'s contents, or only its storage, for as long as the result lives. None if it does not fit."""
         compact = without_repeats(tensor)
         size = compact.nbytes
-        return None if size > self.free else Held(compact.clone() if copy else tensor.data, self, size)
+        # Beside a model of gigabytes, a fixed budget would be too small to hold even one activation.
+        room = self.free + (
+            devices.bytes_in_use(tensor.device) // _SHARE if self.grows and size > self.free else 0
+        )
+        return None if size > room else Held(compact.clone() if copy else tensor.data, self, size)
 
 
 class Held:
@@ -41,6 +48,7 @@ NEEDED = Allowance(64)  # tensors that a region has been seen to write, or to ne
 LIKELY = Allowance(32)  # arguments, and small tensors
 UNLIKELY = Allowance(1)  # other tensors, up to LARGEST_GUESS each
 STORAGES = Allowance(2)  # not copied, but kept alive in case `.data` is replaced
+REPLACED = Allowance(1, grows=True)  # large tensors that the program has dropped since a forward read them
 
 _shared: dict[int, tuple[weakref.ref[Tensor], tuple[int, int], Held]] = {}
 
@@ -59,6 +67,17 @@ def shared_copy(tensor: Tensor, allowance: Allowance, verify: bool) -> Held | No
     if (copy := allowance.hold(tensor)) is not None:
         _shared[key] = (weakref.ref(tensor, partial(_shared.pop, key)), mark, copy)
     return copy
+
+
+def release(alias: Tensor) -> None:
+    """Free the memory behind one of rematch's own aliases. Snapshots that watch it then pass it over."""
+    forget(alias)
+    alias.data = alias.new_empty(0)
+    vars(alias)[_RELEASED] = True
+
+
+def is_released(tensor: Tensor) -> bool:
+    return _RELEASED in vars(tensor)
 
 
 def forget(tensor: Tensor) -> None:

@@ -18,26 +18,58 @@ from typing import Any, NamedTuple
 import torch
 
 from rematch._torch.modules import hooks_made
-from rematch._torch.tensors import follow
+from rematch._torch.tensors import follow, is_dense, storage_id
+from rematch._torch.threadstate import Unobserved
 from rematch.state.change import ATOMS, MISSING, Aspect, Change, Path, Root, same
+from rematch.state.kinds import copies
 
 _NO_DEFAULT = repeat(MISSING)
 _cell_contents = attrgetter("cell_contents")
 
 
 class Detached:
-    """Stands in for a tensor that has a graph. Holding that would chain each step's graph to the next."""
+    """Stands in for a tensor that a snapshot must not simply hold.
 
-    __slots__ = ("original", "values")
+    Holding one with a graph would chain each step's graph to the next. Holding a large one costs nothing while
+    the program does too; once that lets go, its values stay only if they fit the budget, or are known to be needed.
+    """
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.original, self.values = weakref.ref(tensor), tensor.detach()
+    __slots__ = ("__weakref__", "had_grad", "held", "is_needed", "is_released", "original", "values")
+
+    def __init__(self, tensor: torch.Tensor, is_needed: bool) -> None:
+        self.original = weakref.ref(tensor, partial(_orphaned, weakref.ref(self)))
+        self.values, self.had_grad, self.is_needed = tensor.detach(), tensor.requires_grad, is_needed
+        self.held: copies.Held | None = None
+        self.is_released = False
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, is_needed: bool) -> Detached:
+        """One for all the regions that read this tensor, so that it counts once."""
+        known = _stand_ins.get(id(tensor))
+        if known is None or known.original() is not tensor or storage_id(known.values) != storage_id(tensor):
+            known = _stand_ins[id(tensor)] = cls(tensor, is_needed)
+        known.is_needed |= is_needed
+        return known
 
     def revive(self) -> torch.Tensor:
         if (tensor := follow(self.original)) is not None:
             return tensor
         with torch.enable_grad():
-            return self.values.detach().requires_grad_().clone()
+            return self.values.detach().requires_grad_().clone() if self.had_grad else self.values
+
+
+_stand_ins: weakref.WeakValueDictionary[int, Detached] = weakref.WeakValueDictionary()
+
+
+def _orphaned(reference: weakref.ref[Detached], _: object) -> None:
+    stand_in = reference()
+    if stand_in is not None and not stand_in.is_needed:
+        with Unobserved():
+            if is_dense(stand_in.values) and stand_in.values.nbytes > copies.SMALL:
+                stand_in.held = copies.REPLACED.hold(stand_in.values, copy=False)
+                stand_in.is_released = stand_in.held is None
+                if stand_in.is_released:
+                    copies.release(stand_in.values)
 
 
 class Unheld:
@@ -53,6 +85,10 @@ def _revive(value: Any) -> Any:
     return value.revive() if type(value) is Detached else value
 
 
+def _is_lost(value: Any) -> bool:
+    return type(value) is Unheld or (type(value) is Detached and value.is_released)
+
+
 def _unchanged(then: Any, now: Any) -> bool:
     return then.original() is now is not None if type(then) in (Detached, Unheld) else same(then, now)
 
@@ -60,7 +96,7 @@ def _unchanged(then: Any, now: Any) -> bool:
 def _change(
     path: Path, then: Any, now: Any, write: Callable[[Any], object], place: Hashable, peek: Callable[[], Any]
 ) -> Change:
-    restore = None if type(then) is Unheld else lambda _: write(_revive(then))
+    restore = None if _is_lost(then) else lambda _: write(_revive(then))
     return Change(path, then, now, restore, place, peek)
 
 
@@ -225,7 +261,7 @@ class References:
         for sequence, then, path in zip(self.sequences, self.contents, self.sequence_paths, strict=True):
             now = tuple(sequence)
             if len(now) != len(then) or not all(map(_unchanged, then, now)):
-                refill = None if Unheld in map(type, then) else partial(_refill, sequence, then)
+                refill = None if any(map(_is_lost, then)) else partial(_refill, sequence, then)
                 yield Change(
                     path, list(then), list(now), refill, id(sequence), partial(tuple, sequence), True
                 )

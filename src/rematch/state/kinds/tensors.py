@@ -42,7 +42,7 @@ class TensorIndex:
         self.pointers: list[int] | None = None
         self.storages: dict[int, Held] = {}  # reused while `pointers` are unchanged
 
-    def add(self, tensor: Tensor, path: Path) -> None:
+    def add(self, tensor: Tensor, path: Path, is_alias: bool = False) -> None:
         if tensor.is_inference():
             return
         at = len(self.all)
@@ -55,7 +55,7 @@ class TensorIndex:
         size, is_argument = without_repeats(tensor).nbytes, path.root is Root.ARGUMENT
         if size and not tensor.untyped_storage().nbytes():
             return
-        if tensor.is_leaf and size <= LARGEST_GUESS:
+        if tensor.is_leaf and size <= LARGEST_GUESS and not is_alias:
             self.movable.append(at)
         # A small frozen parameter often serves as a buffer.
         if not tensor.requires_grad and (size <= SMALL or not internals.is_weight(tensor)):
@@ -117,7 +117,11 @@ class Tensors:
         }
         written = {at for at, (a, b) in enumerate(zip(versions, self.versions, strict=True)) if a != b}
         unannounced = set(filter(self._differs, self.compared - written - moved))
-        found = [self._content_change(at, at in unannounced) for at in sorted(moved | written | unannounced)]
+        found = [
+            self._content_change(at, at in unannounced)
+            for at in sorted(moved | written | unannounced)
+            if not copies.is_released(tensors[at])
+        ]
         for at, (now, then) in enumerate(zip(flags, self.flags, strict=True)):
             # A graph that the forward gave to a buffer must stay; one that a recomputation gave it must go.
             if now != then and (

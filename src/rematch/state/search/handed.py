@@ -37,7 +37,7 @@ class _Mentioned:
 
 class Handed(Walk):
     def __init__(self) -> None:
-        super().__init__(_NO_NAMES)
+        super().__init__(_NO_NAMES, is_per_call=True)
         self.roots: list[tuple[Any, Path]] = []
         self.visited: set[Hashable] = set()  # the marks of the restless places that it has taken over
         self._mentioned = _Mentioned()

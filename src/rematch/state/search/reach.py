@@ -54,7 +54,7 @@ class Reach(Walk):
     def __init__(
         self, roots: list[tuple[Any, Path]], restless: set[Hashable], names: Names, is_deep: bool
     ) -> None:
-        super().__init__(names)
+        super().__init__(names, is_per_call=False)
         self.restless, self.is_deep = restless, is_deep
         self.each_call: dict[Hashable, Callable[[Walk], None]] = {}
         self.modules: set[int] = set()
@@ -134,6 +134,8 @@ class Reach(Walk):
             self.sighted |= Sighting.GRAD_MODE
         if by_user and not _DYNAMIC.isdisjoint((*used.names, *used.globals)):
             new |= {ANY_NAME}
+        if by_user and not used.names.isdisjoint(("register_hook", "register_prehook")):
+            self.sighted |= Sighting.GRADIENT_HOOK
         if not _CONVOLUTIONS.isdisjoint((*used.names, *used.globals)):
             self.sighted |= Sighting.CONVOLUTION
         self.names.add(used)

@@ -11,7 +11,7 @@ import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from rematch._support.origin import Origin, is_platform_module, of_file
 from rematch._torch import modules as module_internals
 from rematch._torch.tensors import is_dense, is_sharded, is_weight, is_zero3
-from rematch.state.change import ATOMS, MISSING, Path, Root
+from rematch.state.change import ATOMS, MISSING, Label, Path, Root
 from rematch.state.kinds import streams, values
 from rematch.state.kinds.copies import LARGEST_GUESS, SMALL
 from rematch.state.kinds.references import Detached, Place, References, Unheld, contents
@@ -62,6 +62,7 @@ class Sighting(enum.Flag):
     FSDP = enum.auto()
     ZERO3 = enum.auto()
     GRAD_MODE = enum.auto()  # the user's code asks whether gradients are on
+    GRADIENT_HOOK = enum.auto()  # the user's code registers one
     CONVOLUTION = enum.auto()
     TOO_MUCH = enum.auto()  # the walk ended at one of its bounds
 
@@ -72,7 +73,9 @@ class Walk(abc.ABC):
     What a subclass decides is how far to go at modules, classes, code and objects.
     """
 
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: Names, is_per_call: bool) -> None:
+        self.is_per_call = is_per_call
+        self.needed: Container[Label] = ()  # the places whose values are worth holding whatever their size
         self.names, self.sighted = names, Sighting.NOTHING
         self.references = References()
         self.tensors = TensorIndex()
@@ -108,13 +111,17 @@ class Walk(abc.ABC):
     def keep(self, value: Any, path: Path) -> Any:
         """Follow `value`, and return what a snapshot should hold for it."""
         if path.root is not Root.ARGUMENT and issubclass(type(value), Tensor) and not is_weight(value):
-            if is_dense(value) and value.nbytes > SMALL:
+            is_large = is_dense(value) and value.nbytes > SMALL
+            if is_large:
                 if self.names.is_output(path):
                     return Unheld(value)
                 self.large.append(path)
-            if not value.is_leaf:
-                stand_in = Detached(value)
-                self.push(stand_in.values, path)
+            if not value.is_leaf or (is_large and self.is_per_call and not value.is_inference()):
+                stand_in = Detached.of(value, not self.is_per_call or path.pattern in self.needed)
+                if id(value) not in self.seen and id(value) not in bounds.excluded:
+                    self.seen.add(id(value))
+                    self.tensors.add(stand_in.values, path, is_alias=True)
+                    self.attributes(value, path)
                 return stand_in
         self.push(value, path)
         return value
@@ -261,7 +268,7 @@ class Walk(abc.ABC):
     def _is_watched_whole(self, container: Any, path: Path) -> bool:
         if self.defer(id(container), lambda walk: walk.push(container, path)):
             return False
-        if not is_platform_module(type(container).__module__):
+        if not is_platform_module(type(container).__module__) and attributes_of(container) is not container:
             self.attributes(container, path)
         if len(container) <= bounds.MOST_ITEMS:
             return True
