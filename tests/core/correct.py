@@ -79,6 +79,13 @@ class KeepsWeight(torch.autograd.Function):
         return gradient @ ctx.weight.T, None
 
 
+class Plain(Part):
+    depth = 48
+
+    def forward(self, module, x):
+        return x
+
+
 class Staged(Part):
     """Frozen weights that pass through a few slots. Without checkpointing they all stay resident."""
 
@@ -595,6 +602,7 @@ INNER_AUTOGRAD = {
     "inner func.grad": kind(Differentiating, (True,), by="func.grad"),
 }
 KINDS = STAGING | SWAPPING | ON_CTX | REPLAY | FIRST_USE | OTHER_WRITERS | INNER_AUTOGRAD
+PADDING = {"plain blocks": kind(Plain)}
 
 
 def cases(kinds):
@@ -611,7 +619,7 @@ def program(chosen, steps=5, rows=6):
     """A job with the blocks of each of `chosen`, which is a list of cases."""
 
     def job(on):
-        parts, model = [KINDS[name](on) for name, _ in chosen], nn.ModuleList()
+        parts, model = [(KINDS | PADDING)[name](on) for name, _ in chosen], nn.ModuleList()
         for part in parts:
             model.append(stack(functools.partial(next, map(part.middle, range(part.depth))), part.depth))
         groups = [

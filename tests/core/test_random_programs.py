@@ -3,10 +3,12 @@
 import random
 
 import pytest
+import torch
+from torch import nn
 
 import rematch
 from core import correct
-from core.parts import batch
+from core.parts import call
 
 CASES = correct.cases(correct.KINDS)
 # Rows in a batch. The copies that rematch may hold have a fixed budget, so activations must outweigh it.
@@ -56,15 +58,40 @@ MEASURED = {
 }
 
 
+@pytest.mark.cpu_only("measures the CPU's allocator")
 @pytest.mark.parametrize("name", MEASURED)
 @correct.small_heap()
 def test_peak_memory(name):
     from harness import peak_bytes
 
-    if not batch().is_cpu:
-        pytest.skip("measures the CPU's allocator")
-    chosen = MEASURED[name]
+    # A checked call holds its region's activations to the forward's end, and an experiment a second working set.
+    # Either is a few activations, so the model needs a real one's depth.
+    chosen = [("plain blocks", False), *MEASURED[name]]
     job = correct.program(chosen, steps=3, rows=ROWS)
     stock = peak_bytes(lambda: correct.outcome(job))
     found = peak_bytes(lambda: correct.outcome(job, around=rematch.enabled()))
     assert found <= 1.05 * stock, f"{found / 2**20:.1f} MiB against {stock / 2**20:.1f}: {chosen}"
+
+
+@pytest.mark.cpu_only("measures the CPU's allocator")
+def test_weights_that_are_loaded_anew_for_each_block_are_not_kept():
+    from harness import peak_bytes
+
+    def train():
+        blocks, shared = [nn.Linear(512, 512) for _ in range(24)], nn.Module()
+
+        def block(index, x):
+            if shared.index != index:
+                shared.weight, shared.index = torch.full((1024, 512), index / 1e3), index
+            return blocks[index](x) @ shared.weight[:512]
+
+        shared.index = None
+        for _ in range(3):
+            x = torch.ones(4, 512)
+            for index in range(24):
+                x = call(True, block, index, x)
+            x.sum().backward()
+
+    stock = peak_bytes(train)
+    with rematch.enabled():
+        assert peak_bytes(train) <= 1.05 * stock

@@ -18,7 +18,16 @@ import torch.distributed as dist
 
 from processes import free_port
 from stacks.blocks import GradAware, Jittered, Normalised, annealed
-from stacks.torch_jobs import Averaged, annealed_on_rank_1, ddp, fsdp1, fsdp2, tensor_parallel
+from stacks.torch_jobs import (
+    Averaged,
+    annealed_on_rank_1,
+    ddp,
+    first_attention_call,
+    fsdp1,
+    fsdp2,
+    ring_uncounted,
+    tensor_parallel,
+)
 from trials import trial
 
 PATIENCE = 90  # seconds, after which a rank counts as hung
@@ -27,6 +36,7 @@ HEALTHY = {
     "ddp": ddp,
     "ddp reentrant": partial(ddp, reentrant=True),
     "ddp collective": partial(ddp, kind=Averaged),
+    "ddp first attention call": first_attention_call,
     "fsdp1": fsdp1,
     "fsdp1 original bf16": partial(fsdp1, use_orig_params=True, precision=torch.bfloat16),
     "fsdp1 inside": partial(fsdp1, gathers_inside=True),
@@ -48,6 +58,7 @@ FAULTY = {
     "fsdp2 jittered": partial(fsdp2, kind=Jittered),
     "dtensor annealed": partial(tensor_parallel, anneal=True),
     "collective one rank": partial(ddp, kind=Averaged, loss_of=annealed_on_rank_1),
+    "ring one rank": ring_uncounted,
     "fsdp1 one rank": partial(fsdp1, loss_of=annealed_on_rank_1, gathers_inside=True),
     "fsdp2 one rank": partial(fsdp2, loss_of=annealed_on_rank_1, gathers_inside=True),
 }

@@ -35,7 +35,7 @@ def test_fault_is_repaired_and_named(both, name):
         assert trial.assert_repaired(*REPAIRED[name]).ranks == [rank]
 
 
-@pytest.mark.parametrize("name", ["collective one rank", "fsdp1 one rank", "fsdp2 one rank"])
+@pytest.mark.parametrize("name", ["collective one rank", "ring one rank", "fsdp1 one rank", "fsdp2 one rank"])
 def test_fault_on_one_rank_is_investigated_without_hanging_the_other(both, name):
     for trial in both:
         assert any("gradient" in fault for fault in trial.stock)

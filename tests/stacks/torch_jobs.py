@@ -1,6 +1,9 @@
 """Jobs for two ranks under torch's own DDP, FSDP1, FSDP2 and tensor parallelism."""
 
+import ctypes
+import secrets
 from functools import partial
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -21,6 +24,55 @@ class Averaged(Block):
 
     def forward(self, x):
         return super().forward(x - all_reduce(x.mean(0)) / dist.get_world_size())
+
+
+class Ring(Block):
+    """Passes its input on to the other rank, as ring attention does."""
+
+    def forward(self, x):
+        other, sent, received = 1 - dist.get_rank(), x.detach().clone(), torch.empty_like(x)
+        for work in (dist.isend(sent, other), dist.irecv(received, other)):
+            work.wait()
+        return super().forward(x + received)
+
+
+class Reordering(Averaged):
+    """Like the first attention call on an H100, its first call moves a backend to the front, and saves a stale seed."""
+
+    def forward(self, x):
+        if not REORDERED.value:
+            REORDERED.value = True
+            torch._C._set_sdp_priority_order([3, 1, 2, 0, 4])
+        return super().forward(StaleSeed.apply(x * torch._C._get_sdp_priority_order()[0]))
+
+
+class StaleSeed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(torch.tensor([secrets.randbits(32), 0]))
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        assert len(ctx.saved_tensors) == 1
+        return gradient
+
+
+REORDERED = ctypes.c_bool()
+
+
+def first_attention_call(checkpointed):
+    order, REORDERED.value = torch._C._get_sdp_priority_order(), False
+    try:
+        return ddp(checkpointed, kind=Reordering)
+    finally:
+        torch._C._set_sdp_priority_order(order)
+
+
+def ring_uncounted(checkpointed):
+    """NCCL's sequence number, unlike gloo's, leaves out sends and receives."""
+    with patch.object(dist.ProcessGroup, "_get_sequence_number_for_group", lambda _: 0):
+        return ddp(checkpointed, kind=Ring, loss_of=annealed_on_rank_1)
 
 
 def annealed_on_rank_1(model):

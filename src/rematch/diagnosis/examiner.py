@@ -189,20 +189,29 @@ class Examiner:
                 unknown.not_investigated(whereabouts(region), "rematch failed"),
             )
         if verdict.cure is None:
-            fault = next((found for found in findings if not found.repaired_by_run), fault)
-            attempt = self._attempt(lab, STOCK) if self.stock_first and stock.error is None else None
-            if attempt is not None:
-                lab.accept(attempt)
-            return Examination(attempt, fault, stock.error)
+            return self._give_up(
+                lab, stock, next((one for one in findings if not one.repaired_by_run), fault)
+            )
         attempt = self._attempt(lab, verdict.cure)
         if attempt.difference.level > Level.ROUNDING:
-            fault = unknown.not_investigated(whereabouts(region), "a remedy matched once, and then did not")
-            return Examination(None, fault, lab.discard(attempt).error)
+            lab.discard(attempt)
+            return self._give_up(
+                lab,
+                stock,
+                unknown.not_investigated(whereabouts(region), "a remedy matched, and then did not"),
+            )
         cure, present = Remedy.of(verdict.cure), {change.path.pattern for change in lab.everything}
         site.adopt(replace(cure, patterns=cure.patterns | (site.remedy.patterns - present)))
         if any(lab.is_idle(change.path) for change in verdict.cure.restore):
             site.habits.add(Habit.READS_IDLE_MODULES)
         return self._accept(lab, attempt, findings)
+
+    def _give_up(self, lab: Lab, stock: Attempt, fault: Finding | None) -> Examination:
+        if not self.stock_first or stock.error is not None:
+            return Examination(None, fault, stock.error)
+        attempt = self._attempt(lab, STOCK)
+        lab.accept(attempt)
+        return Examination(attempt if attempt.error is None else None, fault, attempt.error)
 
     def _unrepeatable(self, lab: Lab, attempt: Attempt, findings: list[Finding]) -> Examination:
         lab.accept(attempt)

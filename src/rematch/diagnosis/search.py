@@ -67,7 +67,8 @@ class Searcher:
                 # Where restoring gives the very same values, a suspect with a small effect can be told too.
                 lab.tolerated = Level.ROUNDING if stock.difference.flips else attempt.difference.level
                 cure = lab.smallest(attempt.conditions)
-                if not _explains(cure, stock):  # It differed once, and now it does not.
+                # A region that varies by itself can match by luck, and even every other time.
+                if not (_explains(cure, stock) and lab.matches(cure) and lab.matches(cure)):
                     return Verdict([Lead.of(table.without_state(lab, stock).finding)], None)
                 if not cure.cold:
                     self._solved[suspects] = Remedy.of(cure)
@@ -207,9 +208,12 @@ def _owner(path: Path) -> Hashable:
     return path.group[:2] if path.root is Root.AMBIENT else path.group
 
 
-def _blamed(lab: Lab, conditions: Conditions, suspects: list[Change]) -> Finding:
+def _blamed(lab: Lab, conditions: Conditions, suspects: list[Change]) -> Finding | None:
     without = replace(conditions, restore=[change for change in conditions.restore if change not in suspects])
-    evidence = Evidence(lab, lab.run(without), lab.trace(conditions), lab.trace(without))
+    failed = lab.run(without)
+    if failed.difference.level <= lab.tolerated:
+        return None  # It was needed at another site, and is not here.
+    evidence = Evidence(lab, failed, lab.trace(conditions), lab.trace(without))
     needed = lab.needed(conditions, suspects)
     if needed.path.root is Root.ARGUMENT and isinstance(needed.now, bool):
         # A cache's flag says less than the tensor that came with it.

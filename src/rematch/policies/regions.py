@@ -20,7 +20,7 @@ from rematch.state import observer
 from rematch.state.capture import State
 from rematch.state.change import Path, Root
 from rematch.state.kinds import streams
-from rematch.state.search.cache import Search, search
+from rematch.state.search.cache import Search, let_go, search
 from rematch.state.search.handed import Handed
 from rematch.state.search.walk import Sighting
 from rematch.state.watchlist import Depth
@@ -30,6 +30,7 @@ from rematch.state.watchlist import Depth
 SPENT_FOR = 8
 # A site that reaches far more than it runs has all of that captured in its checked calls, up to this many modules.
 _MOST_IDLE_MODULES = 50_000
+_RECENT = 4
 
 
 class Regions:
@@ -37,6 +38,9 @@ class Regions:
         self.sites, self.sampler, self.examiner = Sites(), sampler, examiner
         self._lock = threading.Lock()
         self._backward, self._backwards = -1, 0
+        self._holding: deque[weakref.ref[State]] = deque(
+            maxlen=_RECENT
+        )  # of checked calls that hold large tensors
         self._spent: deque[tuple[int, weakref.ref[Region]]] = deque()
 
     def find(self, call: Call) -> tuple[Site, Handed]:
@@ -58,6 +62,7 @@ class Regions:
             idle > 0 and (not checked or schedule.checks * idle > _MOST_IDLE_MODULES) and observer.can_start()
         )
         depth = Depth.THOROUGH if checked else site.watchlist.least_depth
+        self._let_go()
         with Unobserved():
             found = _search(site, handed, depth, is_narrow)
             is_surprise = found.is_reconfigured and is_real and schedule.takes_surprise()
@@ -68,6 +73,9 @@ class Regions:
             state = capture(call, site, found, depth)
         is_located = is_real and (self.examiner.stock_first or schedule.is_new or is_surprise)
         region = Region(call, site, state, module, checked, is_located)
+        if checked and (found.reach.large or handed.large):
+            state.search = found
+            self._holding.append(weakref.ref(state))
         is_observed = is_narrow or checked or Habit.REFILLS_CTX in habits
         # With other ranks about, a recomputation may not be repeatable, so there is no second try with TorchScript.
         region.open_forward(
@@ -77,11 +85,17 @@ class Regions:
             region.observe(is_narrow)
         return region
 
+    def _let_go(self) -> None:
+        for state in filter(None, [reference() for reference in list(self._holding)]):
+            if state.search is not None:
+                let_go(state.search)
+
     def end_forward(self, region: Region, completed: bool, output: Any) -> None:
         try:
             region.in_forward = False
             if completed:
                 self.examiner.take_stock(region, output)
+                self._let_go()
         finally:
             region.close_forward()
 

@@ -88,7 +88,10 @@ class Repair:
         if attempt is None:
             return Stop(error) if error is not None else None
         if not region.checked:
-            self._weigh(region.site, attempt.difference, is_new=len(region.site.tried) > suspects)
+            is_new = len(region.site.tried) > suspects or (
+                region.expected is not None and region.expected.is_partial
+            )
+            self._weigh(region.site, attempt.difference, is_new)
         if attempt.unread is not None:
             self._ledger.add(Unread(attempt.unread, region.site, whereabouts(region)))
             backward = autograd.backward_id()

@@ -94,9 +94,10 @@ class Region:
         self.unpacking = -1  # which saved tensor backward asked for
         self.refused_inputs: list[Change] = []  # positional tensors that the engine found overwritten
         self.refusal: Exception | None = None  # and what it raised
-        self.recorder = Recorder(
-            checked, located, may_be_unfilled if checked and call.traits.forward_has_grad else None
-        )
+        has_grad = call.traits.forward_has_grad
+        is_quick = has_grad and not (checked or located or Habit.RECOMPUTES_IN_FORWARD in site.habits)
+        is_early = may_be_unfilled if checked and has_grad else None
+        self.recorder = Recorder(checked, located, is_early, site.witnesses.routine if is_quick else None)
         if located:
             site.stack = frames.stack(within_region=False)
         self.stack = site.stack

@@ -15,10 +15,11 @@ from rematch._torch.autograd import node_number, nodes_made
 from rematch._torch.threadstate import Unobserved, without_autocast
 from rematch.recompute import fingerprint, frames
 from rematch.recompute.fingerprint import Fingerprint
-from rematch.recompute.witness import Form, Witnesses
+from rematch.recompute.witness import Form, Routine, Witnesses
 from rematch.state.change import Path
 
 _NOWHERE = frames.Stack()
+_DROPPED = torch.empty(0, device="cpu")
 _form = attrgetter("shape", "dtype")
 
 
@@ -53,6 +54,7 @@ class Saves:
     overwritten: frozenset[int] = frozenset()
     details: dict[int, Saved] = field(default_factory=dict)
     is_routine: bool = False  # the site has built a graph of this shape before
+    is_partial: bool = False  # it left the site's routine, so a branch may have no witness
 
     def __len__(self) -> int:
         return len(self.forms)
@@ -69,6 +71,7 @@ class Recorder:
 
     `in_full` fingerprints and describes them all. `located` also notes the line of each. Those for which
     `is_early` holds are also fingerprinted as they are saved, to show whether something writes them afterwards.
+    For as long as the pass follows `routine`, only that one's witnesses are held.
     """
 
     def __init__(
@@ -76,7 +79,10 @@ class Recorder:
         in_full: bool = False,
         located: bool = False,
         is_early: Callable[[int, Tensor], bool] | None = None,
+        routine: Routine | None = None,
     ) -> None:
+        self.routine = routine
+        self.dropped: dict[int, Form] = {}
         self.in_full, self.located, self.is_early = in_full, located, is_early
         self.tensors: list[Tensor] = []
         self.nodes: list[int] = []
@@ -87,11 +93,18 @@ class Recorder:
 
     def add(self, tensor: Tensor) -> None:
         """It runs inside the user's op, so the caller must keep what it raises in `fault`."""
+        nodes, routine = self.nodes, self.routine
+        at = len(nodes)
+        nodes.append(nodes_made())
+        if routine is not None:
+            if at >= len(routine.offsets) or nodes[at] - nodes[0] != routine.offsets[at]:
+                self.routine = None
+            elif at not in routine.witnesses:
+                self.dropped[at], tensor = _form(tensor), _DROPPED
         self.tensors.append(tensor)
-        self.nodes.append(nodes_made())
         self.versions.append(internals.version(tensor))
         if self.located or self.is_early:
-            self._look(len(self.tensors) - 1, tensor)
+            self._look(at, tensor)
 
     def _look(self, at: int, tensor: Tensor) -> None:
         with Unobserved(), without_autocast():
@@ -127,7 +140,7 @@ class Recorder:
                 return at not in saves.overwritten and id(_whole(tensor)) not in rewritten
 
             def is_readable(at: int) -> bool:
-                return is_usable(at) and internals.local(tensors[at]) is not None
+                return at not in self.dropped and is_usable(at) and internals.local(tensors[at]) is not None
 
             if self.in_full or witnesses is None:
                 self._take(saves, dict.fromkeys(filter(is_usable, range(len(tensors)))))
@@ -138,7 +151,11 @@ class Recorder:
                 saves.is_routine = ends is not None
                 if ends is None or (self.in_full and witnesses.has_zeros):
                     zeros = fingerprint.of_zeros(saves.prints) if self.in_full else []
-                    ends = witnesses.choose(shape, tensors, self.nodes, saves.forms, is_readable, zeros)
+                    ends = witnesses.choose(tensors, self.nodes, saves.forms, is_readable, zeros)
+                    saves.is_partial = bool(self.dropped)
+                    if not self.dropped:
+                        witnesses.remember(shape, ends)
+                witnesses.note(shape, self.nodes, is_plain=not saves.overwritten)
                 if not self.in_full:
                     self._take(saves, dict.fromkeys(filter(is_usable, ends)))
         return saves
@@ -160,6 +177,8 @@ class Recorder:
             forms = list(map(_form, tensors))
         except RuntimeError:  # A nested tensor has no shape.
             forms = [((), one.dtype) if one.is_nested else _form(one) for one in tensors]
+        for at, form in self.dropped.items():
+            forms[at] = form
         saves = Saves(forms, self.nodes[:])
         if self.versions and (versions := list(map(internals.version, tensors))) != self.versions:
             saves.overwritten = frozenset(at for at, now in enumerate(versions) if now != self.versions[at])

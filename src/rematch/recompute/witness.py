@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,14 @@ from rematch._torch import autograd
 Form = tuple[Any, torch.dtype]  # a tensor's shape and type
 
 _MOST_SHAPES = 64
+_MOST_CHANGES = 2
+
+
+class Routine(NamedTuple):
+    """The graph that a site's forward keeps building."""
+
+    offsets: list[int]  # for each saved tensor, the count of nodes since the first
+    witnesses: frozenset[int]
 
 
 class Witnesses:
@@ -26,6 +34,8 @@ class Witnesses:
     def __init__(self) -> None:
         self._chosen: dict[int, list[int]] = {}
         self.has_zeros = False  # as a gate or an adapter has at first, so the choice is worth making again
+        self.routine: Routine | None = None
+        self._latest, self._changes = 0, 0
         self._scratch: dict[Hashable, set[int]] = {}
 
     def known(self, shape: int) -> list[int] | None:
@@ -33,7 +43,6 @@ class Witnesses:
 
     def choose(
         self,
-        shape: int,
         tensors: Sequence[Tensor],
         nodes: Sequence[int],
         forms: Sequence[Form],
@@ -41,14 +50,22 @@ class Witnesses:
         zeros: Sequence[int],
     ) -> list[int]:
         """`nodes` has, for each tensor, the count of backward nodes at the moment that it was saved."""
-        if len(self._chosen) >= _MOST_SHAPES:  # Routing can give every call another shape.
-            del self._chosen[next(iter(self._chosen))]
         scratch = self.scratch(forms)
         usable = [at for at in range(len(tensors)) if at not in scratch and is_usable(at)]
-        closed = {nodes[at] - 1 for at in zeros}
-        chosen = self._chosen[shape] = _ends(tensors, nodes, usable, closed)
-        self.has_zeros = bool(closed)
-        return chosen
+        self.has_zeros = bool(zeros)
+        return _ends(tensors, nodes, usable, {nodes[at] - 1 for at in zeros})
+
+    def remember(self, shape: int, chosen: list[int]) -> None:
+        if len(self._chosen) >= _MOST_SHAPES:  # Routing can give every call another shape.
+            del self._chosen[next(iter(self._chosen))]
+        self._chosen[shape], self.routine = chosen, None
+
+    def note(self, shape: int, nodes: Sequence[int], is_plain: bool) -> None:
+        """Count a forward of this shape. Two alike in a row make a routine, unless the site has often changed."""
+        if shape != self._latest or not is_plain:
+            self._latest, self._changes, self.routine = shape, self._changes + 1, None
+        elif self.routine is None and self._changes <= _MOST_CHANGES and shape in self._chosen:
+            self.routine = Routine([node - nodes[0] for node in nodes], frozenset(self._chosen[shape]))
 
     def scratch(self, forms: Sequence[Form]) -> Container[int]:
         """Among saved tensors of these forms, those that hold no result of the region's."""
@@ -60,6 +77,7 @@ class Witnesses:
             return False
         self._scratch.setdefault(types_of(forms), set()).update(found)
         self._chosen.clear()
+        self.routine = None
         return True
 
 

@@ -42,6 +42,7 @@ class State:
     ) -> None:
         """Capture what surrounds every call. `add` captures what a search has found."""
         self.watchlist, self.depth, self.sighted = watchlist, depth, Sighting.NOTHING
+        self.search: Search | None = None  # kept if it holds large tensors, which it may have to let go of
         self.names: list[Names] = []
         self.modules: list[set[int]] = []
         self.indexes: list[TensorIndex] = []

@@ -126,7 +126,10 @@ class Path:
         if not self._pattern:
             first, *rest = self.chain()
             start = type(self.module).__qualname__ if self.root is Root.MODULE else _start(first)
-            steps = (link.step if isinstance(link.step, str) else ... for link in rest)
+            steps = (
+                ... if type(link.step) is not str else (link.step,) if link.is_item else link.step
+                for link in rest
+            )
             self._pattern = (self.root.name, start, *steps)
         return self._pattern
 

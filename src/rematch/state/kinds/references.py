@@ -235,6 +235,20 @@ class References:
             id(c) for c, value in zip(self.cells, self.cell_values, strict=True) if contents(c) is not value
         )
 
+    def rewrap_replaced(self, wrap: Callable[[Any], Any]) -> None:
+        """Hold `wrap(value)` for each value that has left its place."""
+        present = map(dict.get, self.mappings, self.keys, _NO_DEFAULT)
+        self.values = [
+            one if one is now else wrap(one) for one, now in zip(self.values, present, strict=True)
+        ]
+        inside = map(contents, self.cells)
+        self.cell_values = [
+            one if one is now else wrap(one) for one, now in zip(self.cell_values, inside, strict=True)
+        ]
+        for at, sequence in enumerate(self.sequences):
+            there = set(map(id, sequence))
+            self.contents[at] = tuple(one if id(one) in there else wrap(one) for one in self.contents[at])
+
     def changes(self) -> list[Change]:
         return [] if self.is_current() else [*self._entry_changes(), *self._other_changes()]
 

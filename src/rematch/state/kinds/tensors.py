@@ -65,6 +65,13 @@ class TensorIndex:
                 self.small.append(at)
                 self.small_bytes += size
 
+    def swap(self, tensor: Tensor, alias: Tensor) -> None:
+        """Watch an alias, which shares the tensor's memory and version, in its place."""
+        for at in [at for at, one in enumerate(self.all) if one is tensor]:
+            self.all[at] = self.dense[self.dense_at.index(at)] = alias
+            self.storages.pop(at, None)
+            self.movable = [other for other in self.movable if other != at]
+
     def compared(self, depth: Depth, watchlist: Watchlist) -> set[int]:
         """The tensors whose version cannot be trusted."""
         if depth is Depth.WAITING:

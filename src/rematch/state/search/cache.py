@@ -43,10 +43,18 @@ _restless: set[Hashable] = set()
 
 
 def forget() -> None:
-    for known in (_entries, _restless, walk.visitor_names):
+    for known in (_entries, _restless, walk.visitor_names, walk.replaced):
         known.clear()
     if _before_collection in gc.callbacks:
         gc.callbacks.remove(_before_collection)
+
+
+def let_go(found: Search) -> None:
+    """Later searches leave to each call what has changed behind this one."""
+    found.handed.let_go()
+    if found.reach.large and not found.reach.references.is_current():
+        _restless.update(found.reach.references.stale())
+        found.reach.let_go()
 
 
 def search(handed: Handed, is_thorough: bool, is_deep: bool, outer: Names | None = None) -> Search:
@@ -89,7 +97,9 @@ def _reach(
     if _before_collection not in gc.callbacks:
         gc.callbacks.append(_before_collection)
     reach = Reach(roots, _restless, Names(outer), is_deep)
-    if any(map(reach.names.is_output, reach.large)):  # Only the finished search could tell what not to hold.
+    if any(
+        map(reach.names.is_output, reach.large.values())
+    ):  # Only the finished search could tell what not to hold.
         reach = Reach(roots, _restless, reach.names, is_deep)
     evict = partial(_entries.pop, key)
     _entries[key] = _Entry(reach, [weakref.ref(_lasting(root), evict) for root, _ in roots])

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from rematch._support.origin import Origin, is_platform_module, of_file
 from rematch._torch import modules as module_internals
 from rematch._torch.tensors import is_dense, is_sharded, is_weight, is_zero3
+from rematch._torch.threadstate import Unobserved
 from rematch.state.change import ATOMS, MISSING, Label, Path, Root
 from rematch.state.kinds import streams, values
 from rematch.state.kinds.copies import LARGEST_GUESS, SMALL
@@ -42,6 +43,7 @@ _VISITORS = (
     (contextvars.ContextVar | threading.local, "variable"),
 )
 visitor_names: dict[type, str] = {}
+replaced: set[Label] = set()  # places whose large tensors the program has been seen to replace
 
 
 def _visitor_name(kind: type) -> str:
@@ -87,7 +89,7 @@ class Walk(abc.ABC):
         self.consumables: list[tuple[str, Path]] = []
         self.scripts: list[Any] = []  # TorchScript's functions and modules
         self.tables: list[tuple[Any, Path]] = []  # containers too long to look into at every call
-        self.large: list[Path] = []  # where it holds a large tensor
+        self.large: dict[int, Path] = {}  # where it has found each large tensor, by the tensor's id
         self.seen: set[int] = set()
         self.todo: deque[tuple[Any, Path]] = deque()
 
@@ -110,14 +112,18 @@ class Walk(abc.ABC):
 
     def keep(self, value: Any, path: Path) -> Any:
         """Follow `value`, and return what a snapshot should hold for it."""
-        if path.root is not Root.ARGUMENT and issubclass(type(value), Tensor) and not is_weight(value):
-            is_large = is_dense(value) and value.nbytes > SMALL
+        if (
+            path.root is not Root.ARGUMENT
+            and issubclass(type(value), Tensor)
+            and not (value.is_leaf and value.requires_grad)
+        ):
+            is_large = is_dense(value) and not value.is_inference() and value.nbytes > SMALL
             if is_large:
-                if self.names.is_output(path):
+                if self.names.is_output(path) and not is_weight(value):
                     return Unheld(value)
-                self.large.append(path)
-            if not value.is_leaf or (is_large and self.is_per_call and not value.is_inference()):
-                stand_in = Detached.of(value, not self.is_per_call or path.pattern in self.needed)
+                self.large[id(value)] = path
+            if not value.is_leaf or (is_large and self.is_per_call and path.pattern in replaced):
+                stand_in = Detached.of(value, path.pattern in self.needed or not self.is_per_call)
                 if id(value) not in self.seen and id(value) not in bounds.excluded:
                     self.seen.add(id(value))
                     self.tensors.add(stand_in.values, path, is_alias=True)
@@ -125,6 +131,25 @@ class Walk(abc.ABC):
                 return stand_in
         self.push(value, path)
         return value
+
+    def let_go(self) -> None:
+        """Stop holding the large tensors that the program has replaced, unless they fit the budget.
+
+        A script that loads each block's weights anew would otherwise have them all in memory.
+        """
+
+        def stand_in(value: Any) -> Any:
+            path = self.large.pop(id(value), None)
+            if path is None:
+                return value
+            replaced.add(path.pattern)
+            found = Detached.of(value, path.pattern in self.needed)
+            self.tensors.swap(value, found.values)
+            return found
+
+        if self.large and not self.references.is_current():
+            with Unobserved():
+                self.references.rewrap_replaced(stand_in)
 
     def add_entry(
         self, mapping: dict[Any, Any], key: Any, path: Path, owner: type | None = None, follow: bool = True
