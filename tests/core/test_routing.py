@@ -44,7 +44,9 @@ ROUTERS = {
     "argmax": by_indices(lambda shares: shares.argmax(-1)),
     "gt": lambda shares: shares > 1 / EXPERTS,
     "eq": lambda shares: shares == shares.amax(-1, keepdim=True),
-    "nonzero": by_indices(lambda shares: (shares - 1 / EXPERTS).relu().nonzero()[:, 1]),
+    "nonzero": by_indices(
+        lambda shares: (shares - 1 / EXPERTS + torch.eye(EXPERTS)[0]).relu().nonzero()[:, 1]
+    ),
 }
 
 
@@ -54,10 +56,8 @@ class Experts(nn.Module):
     def __init__(self, route, start=0):
         super().__init__()
         self.route, self.noise, self.gain = route, LastBits(start), Scale()
-        self.router, self.experts = (
-            nn.Linear(WIDTH, 1),
-            nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(EXPERTS)),
-        )
+        self.router = nn.Linear(WIDTH, 1).requires_grad_(False)  # On a tie its gradient is rounding alone.
+        self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(EXPERTS))
 
     def forward(self, x):
         shares = self.noise(self.gain(self.router(x)).tanh().expand(-1, EXPERTS)).softmax(-1)
@@ -96,7 +96,7 @@ def test_a_flip_that_starts_late(reentrant, notices, capsys):
     assert "[nondeterministic-op]" in heard(notices, capsys)
 
 
-@pytest.mark.parametrize(("outer", "inner"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize(("outer", "inner"), list(itertools.product([False, True], repeat=2)))
 def test_nested_regions(outer, inner):
     def job(on):
         def loss_of(model):
@@ -184,7 +184,7 @@ def test_a_few_flipped_indices_do_not_pass_as_rounding(monkeypatch):
 
 
 def test_a_tape_keeps_to_its_cap():
-    tape = decisions.Tape(lambda: [torch.empty(1 << 20)])
+    tape = decisions.DecisionTape(lambda: [torch.empty(1 << 20)])
     cap = (1 << 20) // decisions.INPUT_ELEMENTS_PER_BYTE
     assert [tape.takes(size) for size in (cap // 2 + 1, cap // 2, cap // 2, 1)] == [False, True, True, False]
 

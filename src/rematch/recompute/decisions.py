@@ -66,7 +66,7 @@ class Flip(NamedTuple):
     stack: frames.Stack
 
 
-class Tape:
+class DecisionTape:
     """One forward's decisions, in order, for each op with the same shapes and constants. It never exceeds its cap."""
 
     def __init__(self, inputs: Callable[[], Sequence[Any]]) -> None:
@@ -103,7 +103,7 @@ class _Met(NamedTuple):
 class Playback:
     """One recomputation's use of a tape. `limit()` is the distance that counts as rounding."""
 
-    def __init__(self, tape: Tape, use: Use, limit: Callable[[], float]) -> None:
+    def __init__(self, tape: DecisionTape, use: Use, limit: Callable[[], float]) -> None:
         self.tape, self.use, self.limit = tape, use, limit
         self.fault: Exception | None = None
         self._next: Counter[Hashable] = Counter()
@@ -166,7 +166,9 @@ class Playback:
 
 
 class _Thread(threading.local):
-    tapes: tuple[Tape, ...] = ()  # of the forwards that are running, inside the playback if there is one
+    tapes: tuple[
+        DecisionTape, ...
+    ] = ()  # of the forwards that are running, inside the playback if there is one
     playback: Playback | None = None
 
 
@@ -187,15 +189,17 @@ def stop() -> None:
         _remove = None
 
 
-def begin_taping(tape: Tape) -> None:
+def begin_taping(tape: DecisionTape) -> None:
     _thread.tapes += (tape,)
 
 
-def end_taping(tape: Tape) -> None:
+def end_taping(tape: DecisionTape) -> None:
     _thread.tapes = tuple(one for one in _thread.tapes if one is not tape)
 
 
-def swap(tapes: tuple[Tape, ...], playback: Playback | None) -> tuple[tuple[Tape, ...], Playback | None]:
+def swap(
+    tapes: tuple[DecisionTape, ...], playback: Playback | None
+) -> tuple[tuple[DecisionTape, ...], Playback | None]:
     """Set who hears of this thread's decisions, and return who did."""
     earlier, _thread.tapes, _thread.playback = (_thread.tapes, _thread.playback), tapes, playback
     return earlier
@@ -230,7 +234,7 @@ def _keep(
     kwargs: dict[str, Any],
     scores: list[Tensor],
     result: Any,
-    tapes: Sequence[Tape],
+    tapes: Sequence[DecisionTape],
     playback: Playback | None,
 ) -> Any:
     choice = result[1] if op in _WITH_VALUES else result

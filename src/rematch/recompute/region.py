@@ -86,7 +86,7 @@ class Region:
         self.writes: dict[Label, Write] = {}  # the forward's, by their path's key
         self.recomputed: Saves | None = None  # of the latest recomputation, if that overwrote a saved tensor
         self.kept: list[Kept] = []
-        self.tape = decisions.Tape(partial(_inputs, call))
+        self.tape = decisions.DecisionTape(partial(_inputs, call))
         self.input_prints: list[Fingerprint | None] = []  # in a checked call
         self.keeps_activations_on_ctx = False
         self.modules_run: set[int] | None = None  # None if the forward was not observed
