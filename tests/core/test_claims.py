@@ -98,7 +98,7 @@ def overwritten_reentrant_input(on):
 
 
 def exhausted_iterator(on):
-    gains = (1 + number / 4 for number in range(100))
+    gains = (1 + number / 4 for number in range(1000))
     return stack_job(lambda: lambda x: x * next(gains))(on)
 
 

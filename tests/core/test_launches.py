@@ -22,6 +22,7 @@ class Gated(nn.Module):
         super().__init__()
         self.norm, self.middle = nn.LayerNorm(16), middle()
         self.gate, self.up, self.down = nn.Linear(16, hidden), nn.Linear(16, hidden), nn.Linear(hidden, 16)
+        nn.init.normal_(self.norm.bias)  # Zeros earn more witnesses, until a checked call finds them gone.
         self.register_buffer("table", torch.rand(16))
 
     def forward(self, x):
@@ -63,7 +64,7 @@ def test_steady_state(middle, backwards):
 
 @pytest.mark.counts
 def test_a_full_check_takes_as_many_launches_at_any_size():
-    small, large = (added(rematch.explain(), *size, steps=2) for size in ((64, 64), (2048, 1024)))
+    small, large = (added(rematch.explain(), *size, steps=3) for size in ((64, 64), (2048, 1024)))
     assert large[0] <= small[0] <= 100
     assert max(small[1], large[1]) <= LAYERS
 

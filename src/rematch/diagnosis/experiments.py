@@ -24,6 +24,7 @@ from rematch.recompute.site import Habit
 from rematch.recompute.writes import undo, undo_after_backward
 from rematch.state.change import Aspect, Change, Label, Path, Root, same
 from rematch.state.kinds.references import References
+from rematch.state.kinds.tensors import Tensors
 from rematch.state.search.walk import Sighting
 
 
@@ -96,6 +97,10 @@ class Lab:
         if self._unseen:
             self.present += region.state.present_behind([one for one in self._unseen if one not in restore])
             self._unseen = [one for one in self._unseen if one in restore]
+        if rewound := {id(one.now) for one in restore if one.in_tensor}:
+            for part in self.present:
+                if isinstance(part, Tensors):
+                    part.distrust(rewound)
         attempt = self._open = Attempt(conditions)
         if region.tape.decisions:
             use = Use.WATCH if not conditions.replays else Use.REPLAY if wait or self.is_on_cpu else Use.TRUST

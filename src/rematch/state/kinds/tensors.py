@@ -148,6 +148,10 @@ class Tensors:
                 present.copies |= {} if copy is None else {at: copy}
         return present
 
+    def distrust(self, tensors: Container[int]) -> None:
+        """These get an earlier version back, so a write may bring them to the one that this snapshot has."""
+        self.compared.update(at for at in self.copies if id(self.index.all[at]) in tensors)
+
     def _differs(self, at: int) -> bool:
         tensor = self.index.all[at]
         if tensor.is_cpu or self.depth is Depth.WAITING:
