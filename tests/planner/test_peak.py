@@ -80,7 +80,7 @@ def test_a_peak_in_the_optimizer_step(transformers):
 
 
 RANKS = """
-import json, pathlib, sys, torch.distributed as dist
+import json, os, pathlib, sys, torch.distributed as dist
 from torch import nn
 from plan_cases import Case, check, tokens
 
@@ -98,8 +98,9 @@ dist.init_process_group("gloo", pathlib.Path("store").resolve().as_uri(), rank=i
 case, rows = Case(Model, tokens(64, 128), 4), []
 for options in JOBS:
     rows += check(case, (0.4,), devices=2, **options)
-open(f"rows{dist.get_rank()}.json", "w").write(json.dumps(rows))
-dist.destroy_process_group()
+pathlib.Path(f"rows{dist.get_rank()}.json").write_text(json.dumps(rows))
+dist.barrier()
+os._exit(0)  # After the profiler has run, gloo's threads sometimes abort an orderly exit.
 """
 
 
