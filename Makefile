@@ -64,9 +64,10 @@ test-torch-%: .venv-torch-%/ready
 # their own tests look in. DeepSpeed is built from source: that needs torch and the first line's packages.
 .venv/engines/ready: .venv/ready
 	rm -rf $(@D)
-	$(INSTALL) --no-deps --target $(@D) bitsandbytes opacus opt_einsum einops hjson msgpack ninja py-cpuinfo
+	$(INSTALL) --no-deps --target $(@D) bitsandbytes opacus opt_einsum einops hjson msgpack ninja py-cpuinfo \
+		megatron-core torch-remat
 	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu PYTHONPATH=$(CURDIR)/$(@D) \
-		$(INSTALL) --no-deps --no-build-isolation --target $(@D) deepspeed
+		$(INSTALL) --no-deps --no-build-isolation --target $(@D) deepspeed fairscale
 	rm -rf $(@D)/benchmarks $(@D)/examples  # These come with the packages, and would hide the project's own.
 	touch $@
 

@@ -4,14 +4,17 @@ They have processes of their own, because other libraries behave differently onc
 """
 
 import contextlib
+import gc
 import io
 import os
 import pickle
 import sys
 import traceback
 from functools import partial
+from importlib.machinery import PathFinder
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -25,6 +28,11 @@ from trials import train, trial
 
 # The development environment keeps these libraries here, out of the others' sight.
 SIDE_FOLDER = Path(sys.prefix, "engines")
+
+
+def needs(*names):
+    is_there = all(PathFinder.find_spec(name, [*sys.path, str(SIDE_FOLDER)]) for name in names)
+    return pytest.mark.skipif(not is_there, reason=f"needs {', '.join(names)}, installed or in {SIDE_FOLDER}")
 
 
 def four_bit(on, rotates):
@@ -108,30 +116,41 @@ def beside_stock(job):
     return stock, changed, [line for line in printed.getvalue().splitlines() if "rematch" in line]
 
 
-def two_ranks(rank, store):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    deepspeed.init_distributed("gloo")
-    try:
-        return beside_stock(zero3)
-    finally:
-        dist.destroy_process_group()
-
-
-if __name__ == "__main__":
+def on_two_ranks(work, store):
+    """What `work()` returns on the first rank. The second shares that one's imports."""
     sys.path.append(str(SIDE_FOLDER))
-    os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(
+        DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", HF_HUB_OFFLINE="1"
+    )
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # skips a C++ build
-    store = f"{sys.argv[1]}.store"
-    if (child := os.fork()) == 0:  # The second rank shares the first one's imports.
+
+    def as_rank(rank):
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
+        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+        deepspeed.init_distributed("gloo")
+        gc.freeze()  # DeepSpeed collects at every start, and the imports have made a million objects.
+        result = work()
+        assert not own_faults, own_faults[-1]
+        dist.barrier()
+        return result
+
+    if (child := os.fork()) == 0:
         try:
-            os._exit(any(two_ranks(1, store)[1:]))
+            as_rank(1)
+            os._exit(0)
         except BaseException:
             traceback.print_exc()
             os._exit(2)
-    results = {"zero3": two_ranks(0, store), "second rank's status": os.waitpid(child, 0)[1]}
+    result = as_rank(0)
+    assert os.waitpid(child, 0)[1] == 0
+    dist.destroy_process_group()
+    return result
+
+
+if __name__ == "__main__":
+    results = {"zero3": on_two_ranks(partial(beside_stock, zero3), f"{sys.argv[1]}.store")}
     results["two buffers"] = beside_stock(partial(four_bit, rotates=False))
     results["two buffers' trial"] = trial(partial(four_bit, rotates=False))
     results["opacus"] = trial(private)

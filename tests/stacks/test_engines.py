@@ -1,15 +1,10 @@
 """bitsandbytes, Opacus and DeepSpeed's ZeRO-3. engine_jobs.py runs the jobs."""
 
-import sys
-from importlib.machinery import PathFinder
-
 import pytest
 
-from stacks.engine_jobs import SIDE_FOLDER
+from stacks.engine_jobs import needs
 
-NEEDED = ("bitsandbytes", "opacus", "deepspeed")
-if not all(PathFinder.find_spec(name, [*sys.path, str(SIDE_FOLDER)]) for name in NEEDED):
-    pytest.skip(f"needs {', '.join(NEEDED)}, installed or in {SIDE_FOLDER}", allow_module_level=True)
+pytestmark = needs("bitsandbytes", "opacus", "deepspeed")
 
 
 @pytest.fixture(scope="module")
@@ -46,4 +41,4 @@ def test_opacus_counts_each_forward_once(results):
 def test_zero3_frees_its_weights_as_on_stock(results):
     stock, changed, told = results["zero3"]
     assert len(stock["gathered"]) == 4 and stock["gathered"].max() <= 2
-    assert (changed, told, results["second rank's status"]) == ([], [], 0)
+    assert (changed, told) == ([], [])

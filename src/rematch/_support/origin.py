@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import sysconfig
+from pathlib import Path
 
 
 class Origin(enum.IntEnum):
@@ -32,7 +33,22 @@ def of_file(name: str) -> Origin:
     torch_file = getattr(sys.modules.get("torch"), "__file__", None)
     if name.startswith(_STANDARD) or (torch_file and name.startswith(os.path.dirname(torch_file) + os.sep)):
         return Origin.PLATFORM
-    return Origin.LIBRARY if name.startswith(_SCRIPTS) else Origin.USER
+    return Origin.LIBRARY if name.startswith(_SCRIPTS) or _is_installed(name) else Origin.USER
+
+
+def _is_installed(name: str) -> bool:
+    """For a library in a folder of another name, as `pip install --target` makes."""
+    folders = (os.path.join(one, "") for one in sys.path if isinstance(one, str) and one)
+    return any(
+        name.startswith(one) and name[len(one) :].split(os.sep)[0] in _installed_in(one) for one in folders
+    )
+
+
+@functools.cache
+def _installed_in(folder: str) -> frozenset[str]:
+    records = Path(folder).glob("*.dist-info/RECORD")
+    lines = (line for record in records for line in record.read_text(errors="replace").splitlines())
+    return frozenset(line.partition(",")[0].partition("/")[0] for line in lines)
 
 
 def is_platform_module(name: object) -> bool:

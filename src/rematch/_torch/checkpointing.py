@@ -9,17 +9,19 @@ from __future__ import annotations
 
 import copy
 import functools
+import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any, Protocol
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
+from rematch._support.origin import Origin, of_file
 from rematch._support.patching import replace
 from rematch._torch.autograd import backward_id
 
@@ -28,6 +30,33 @@ CheckpointError: type[Exception] = getattr(_stock, "CheckpointError", RuntimeErr
 StopEarly: type[Exception] = getattr(_stock, "_StopRecomputationError", Exception)
 _SELECTIVE: Any = getattr(_stock, "_CachedTorchDispatchMode", ())
 _Hooks: Any = getattr(_stock, "_checkpoint_internal_hook", torch.autograd.graph.saved_tensors_hooks)
+
+
+def _own_class() -> Any:
+    """Unsloth and axolotl put their own in its place, perhaps before rematch is imported."""
+    known = [_stock.CheckpointFunction, *torch.autograd.Function.__subclasses__()]
+    return next(
+        one for one in known if (one.__module__, one.__name__) == (_stock.__name__, "CheckpointFunction")
+    )
+
+
+def _own_function() -> Any:
+    """Likewise. None if the library has dropped torch's."""
+
+    def is_own(one: Any) -> bool:
+        return type(one) is FunctionType and one.__globals__ is vars(_stock) and one.__name__ == "checkpoint"
+
+    if is_own(getattr(_stock.checkpoint, "__wrapped__", _stock.checkpoint)) and _is_torchs(_stock.checkpoint):
+        return _stock.checkpoint
+    return next(filter(is_own, gc.get_referrers(vars(_stock))), None)
+
+
+def _is_torchs(function: Any) -> bool:
+    code = getattr(function, "__code__", None)
+    return code is not None and of_file(code.co_filename) is Origin.PLATFORM
+
+
+ReentrantFunction, checkpoint = _own_class(), _own_function()
 
 Pack = Callable[[Tensor], Any]
 Unpack = Callable[[Any], Tensor]
@@ -59,7 +88,9 @@ def check_internals() -> None:
             "CheckpointFunction": "run_function preserve_rng_state",
         }
         for owner, wanted in needs.items():
-            found = getattr(_stock, owner, None)
+            found = ReentrantFunction if owner == "CheckpointFunction" else getattr(_stock, owner, None)
+            if found is ReentrantFunction and not _is_torchs(found.forward):
+                continue
             parts = vars(found).values() if isinstance(found, type) else [found]
             functions: list[Any] = [getattr(part, "__func__", part) for part in parts]
             have = set().union(*(names(f.__code__) for f in functions if hasattr(f, "__code__")))
@@ -98,14 +129,14 @@ def intercept_frames(undo: ExitStack, on_frame: Callable[[Frame], FrameListener 
 
 def intercept_reentrant(undo: ExitStack, on_call: Callable[..., Any]) -> None:
     """Route every reentrant call to `on_call(stock_apply, fn, preserve_rng, *args)`."""
-    stock_apply = _stock.CheckpointFunction.apply
+    stock_apply = ReentrantFunction.apply
 
     def apply(cls: Any, *args: Any) -> Any:
-        if cls is not _stock.CheckpointFunction:
+        if cls is not ReentrantFunction or not _is_torchs(cls.forward):  # A library has changed what it does.
             return stock_apply.__func__(cls, *args)
         return on_call(stock_apply, *args)
 
-    replace(undo, _stock.CheckpointFunction, "apply", classmethod(apply))
+    replace(undo, ReentrantFunction, "apply", classmethod(apply))
 
 
 class Frame:
@@ -225,6 +256,11 @@ def reentrant_backward_works() -> bool:
     return bool(torch.autograd._is_checkpoint_valid())
 
 
+def is_renewable(context: Any) -> bool:
+    """Whether `Frame.run` can give each pass an unspent twin of this context."""
+    return isinstance(context, _SELECTIVE) or (hasattr(context, "_recreate_cm") and hasattr(context, "args"))
+
+
 def _reusable(context: Any) -> Any:
     """A context that acts like `context` and leaves it unspent, so that a pass can be run again."""
     if isinstance(context, _SELECTIVE):
@@ -232,6 +268,4 @@ def _reusable(context: Any) -> Any:
         fresh.storage = copy.copy(context.storage)
         fresh.storage.update({op: copy.copy(kept) for op, kept in context.storage.items()})
         return fresh
-    if hasattr(context, "_recreate_cm") and hasattr(context, "args"):
-        return context._recreate_cm()
-    return context
+    return context._recreate_cm() if is_renewable(context) else context

@@ -89,8 +89,10 @@ def is_sharded(module: nn.Module) -> bool:
 
 
 def is_compiled(value: Any) -> bool:
+    """`torch.compiler.disable` marks its wrappers as `torch.compile` does, and with one mark more."""
     attributes = vars(value)
-    return "_torchdynamo_orig_callable" in attributes or attributes.get("_compiled_call_impl") is not None
+    is_wrapped = "_torchdynamo_orig_callable" in attributes and not attributes.get("_torchdynamo_disable")
+    return is_wrapped or attributes.get("_compiled_call_impl") is not None
 
 
 def hooks_made() -> int:

@@ -71,5 +71,10 @@ def is_zero3(tensor: Tensor) -> bool:
     return "ds_id" in vars(tensor)
 
 
+def gathered_shape(tensor: Tensor) -> torch.Size:
+    """ZeRO-3 empties a weight as soon as its layer has run."""
+    return torch.Size(vars(tensor).get("ds_shape", tensor.shape))
+
+
 def is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)

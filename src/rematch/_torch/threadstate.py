@@ -121,9 +121,12 @@ def is_observer(mode: Any) -> bool:
     return type(mode).__module__.startswith(_OBSERVERS)
 
 
+is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
+
+
 def is_tracing() -> bool:
     """Whether tensors are stand-ins just now: under fake tensors, `make_fx` or a functorch transform."""
-    if _C._are_functorch_transforms_active():
+    if is_transforming():
         return True
     return bool(DISPATCH_MODES.size()) and any(type(m).__name__ in _TRACERS for m in DISPATCH_MODES.read())
 
@@ -166,3 +169,19 @@ def keeping_autocast_cache() -> Iterator[None]:
     finally:
         torch.autocast_decrement_nesting()
         torch.clear_autocast_cache()
+
+
+Casting = tuple[torch.dtype, bool]  # autocast's type, and whether it keeps casts
+
+
+def autocast_by_device() -> dict[str, Casting]:
+    """For each kind of device on which autocast is on."""
+    if not _C._is_any_autocast_enabled():
+        return {}
+    if hasattr(torch, "get_autocast_dtype"):
+        kinds = ("cpu", "cuda", "xpu", _C._get_privateuse1_backend_name())
+        types = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+    else:
+        types = {"cpu": _C.get_autocast_cpu_dtype()} if _C.is_autocast_cpu_enabled() else {}
+        types |= {"cuda": _C.get_autocast_gpu_dtype()} if _C.is_autocast_enabled() else {}
+    return {kind: (dtype, torch.is_autocast_cache_enabled()) for kind, dtype in types.items()}

@@ -200,4 +200,5 @@ def _gather(records: list[Record]) -> Report:
         sum(report.regions_checked for report in reports),
         sum(report.regions_skipped for report in reports),
         max((report.steps for report in reports), default=0),
+        sum(report.graphs_checked for report in reports),
     )

@@ -17,6 +17,7 @@ from rematch.diagnosis.causes import (
     mutated_argument,
     mutated_saved_result,
     nondeterministic_op,
+    randomness,
     uncovered,
     unknown,
 )
@@ -76,6 +77,30 @@ class Examiner:
         finally:
             lab.abandon()
 
+    def examine_piece(self, region: Region, args: Sequence[Any], own: Sequence[Any] | None) -> Examination:
+        """For a piece of the input that no forward had. The remedy comes from the forward's `own` piece."""
+        lab = self.lab(region, args)
+        if drawn := next((one for one in lab.changes if one.path.aspect is Aspect.STREAM), None):
+            return Examination(None, randomness.other_pieces(region, drawn.path))
+        is_guess = _is_unrepeatable(lab) or bool(region.state.consumables)
+        is_new = not {one.path.pattern for one in lab.changes} <= region.site.tried
+        if own is not None and not is_guess and (region.checked or is_new):
+            tried = self.examine(region, own)
+            if tried.attempt is None or tried.fault is not None:
+                return tried._replace(attempt=None)
+            tried.attempt.release()
+            lab = self.lab(region, args)
+        try:
+            lab.compares = False
+            conditions = search.guess(lab) if is_guess else region.site.remedy.conditions(lab.changes)
+            attempt = lab.attempt(conditions, None, is_real=True)
+            if attempt.error is not None:
+                return Examination(None, error=attempt.error)
+            self._tell_of_guess(region, conditions.restore if is_guess else ())
+            return self._accept(lab, attempt, [])
+        finally:
+            lab.abandon()
+
     def _examine(self, lab: Lab) -> Examination:
         region, site = lab.region, lab.region.site
         findings = self._made(
@@ -129,6 +154,7 @@ class Examiner:
         wait = not is_routine or any(
             _could_matter(lab, one) for one in lab.from_outside() if one not in conditions.restore
         )
+        wait |= bool(region.site.input_noise)  # It may have grown, which only this call can still learn.
         if region.tape.decisions and not self.stock_first:
             is_uneven = Habit.DECIDES_UNEVENLY in region.site.habits
             wait |= is_uneven and conditions.replays

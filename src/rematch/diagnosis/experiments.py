@@ -44,6 +44,7 @@ class Lab:
         self.everything, self.present = region.state.survey(wanted)
         self.changes = [change for change in self.everything if change.restore is not None]
         self.tolerated = Level.ROUNDING
+        self.compares = True  # False for inputs that the forward never had
         self.seconds = 0.0  # that the latest pass took
         self._unseen = self.everything
         self._open: Attempt | None = None
@@ -66,11 +67,22 @@ class Lab:
 
     def from_outside(self) -> list[Change]:
         """The changes that the region's own forward did not make."""
-        return [change for change in self.changes if self.region.counterpart(change) is None]
+        return [
+            one for one in self.changes if self.region.counterpart(one) is None and not self.is_managed(one)
+        ]
 
     def recurring(self) -> list[Change]:
         """All changes but those that look like an initialisation, which it could do harm to run again."""
-        return [change for change in self.changes if not self._initialises(change)]
+        return [
+            change for change in self.changes if not (self._initialises(change) or self.is_managed(change))
+        ]
+
+    def is_managed(self, change: Change) -> bool:
+        """Whether the engine or the script has set this place for the pass: a phase flag, or a rewound stream."""
+        if change.path.aspect is Aspect.STREAM:
+            is_rewound = all(one.place != change.place for one in self.everything)
+            return is_rewound and change.path.key in self.region.writes
+        return change.path.pattern in self.region.site.engine_owned
 
     def _initialises(self, change: Change) -> bool:
         first, path = self.region.counterpart(change), change.path
@@ -102,7 +114,7 @@ class Lab:
                 if isinstance(part, Tensors):
                     part.distrust(rewound)
         attempt = self._open = Attempt(conditions)
-        if region.tape.decisions:
+        if region.tape.decisions and self.compares:
             use = Use.WATCH if not conditions.replays else Use.REPLAY if wait or self.is_on_cpu else Use.TRUST
             attempt.playback = Playback(region.tape, use, region.rounding())
         isolate = not is_real or any(change.path.root is Root.AMBIENT for change in self.everything)
@@ -122,7 +134,9 @@ class Lab:
             )
         elif recorder is not None and region.expected is not None:
             self.compare(attempt, wait)
-            if attempt.difference.level is Level.VALUES and region.learn_input_noise(self.args):
+            if attempt.difference.level is Level.VALUES and region.learn_input_noise(
+                region.input_gap(self.args)
+            ):
                 self.compare(attempt)
             if (
                 region.kept

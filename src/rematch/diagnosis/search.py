@@ -146,7 +146,11 @@ def slight(lab: Lab, stock: Attempt) -> Verdict:
 def guess(lab: Lab) -> Conditions:
     """For a region that cannot be repeated: restore what it reads, unless the script may be managing that itself."""
     region = lab.region
-    read = [one for one in lab.everything if not (lab.is_idle(one.path) or region.state.is_output(one.path))]
+    read = [
+        one
+        for one in lab.everything
+        if not (lab.is_idle(one.path) or region.state.is_output(one.path) or lab.is_managed(one))
+    ]
     if any(one.restore is None for one in read):
         return STOCK  # The forward's state cannot be had whole, and a part of it may do harm.
     initialised = {id(one.path.module) for one in region.writes.values() if one.is_first_use}

@@ -87,7 +87,10 @@ class Judge:
         ):  # Keys can be made up anew at each step.
             self._last_seen.clear()
             self._proved.clear()
-        fates = {one: self._by_values(region, one) for one in attempt.writes}
+        fates = {
+            one: Fate.STANDS if lab.is_managed(one) else self._by_values(region, one)
+            for one in attempt.writes
+        }
         for write in region.writes.values():
             self._last_seen.setdefault(write.path.pattern, None)
         if not fates:

@@ -11,9 +11,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from torch import Tensor
+
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.call import Call
+from rematch.recompute.frames import Stack
 from rematch.recompute.region import Region
+from rematch.report.finding import Location
 
 T = TypeVar("T")
 
@@ -65,13 +69,54 @@ class Returned:
 
     args: Sequence[Any]
     output: Any
+    inputs: Sequence[Any]  # what autograd was given, which may be more than the function's `args`
 
 
 Event = Unpacked | UnpackedTwice | ResultsSpent | Recomputed | Returned
 
 
-class Policy(Protocol):
-    """What an engine may ask. None of these raises, and None always means "do as you would without me"."""
+@dataclass(frozen=True)
+class Unchecked:
+    """Something recomputes, and is not compared with its forward."""
+
+    what: str
+    why: str
+    places: Sequence[Location]
+
+
+@dataclass(frozen=True)
+class Inspected:
+    """A compiled graph that recomputes has been read op by op."""
+
+    regions: int  # the checkpointed calls in it
+
+
+@dataclass(frozen=True)
+class Redrawn:
+    """A compiled backward would have run a random op again. The graph now keeps its result."""
+
+    op: str
+    places: Sequence[Location]
+    caller: Stack
+    is_budgeted: bool  # `activation_memory_budget` made it so
+    is_certain: bool  # torch marks the op as random
+
+
+@dataclass(frozen=True)
+class Reread:
+    """A compiled backward would have read this input after it had changed. The graph keeps a copy."""
+
+    tensor: Tensor
+    places: Sequence[Location]
+    caller: Stack
+    is_noticed: bool  # its version has changed, so torch would raise
+
+
+News = Unchecked | Inspected | Redrawn | Reread
+
+
+class Decider(Protocol):
+    """What an engine may ask. None always means "do as you would without me"."""
 
     def begin(self, call: Call) -> Region | None:
         """The forward is about to start."""
@@ -81,7 +126,13 @@ class Policy(Protocol):
     def recompute(self, region: Region, args: Sequence[Any]) -> Attempt | Stop | None:
         """The pass that backward is to use."""
 
+    def recut(self, region: Region, args: Sequence[Any], own: Sequence[Any] | None) -> Attempt | Stop | None:
+        """Likewise, for a piece of the input that no forward had. `own` are the forward's, if not yet tried."""
+
     def note(self, region: Region, event: Event) -> Stop | None: ...
+
+    def tell(self, news: News) -> None:
+        """Of something that belongs to no region."""
 
     def converts(self, call: Call) -> bool:
         """Whether a call whose forward has no grad should run as one whose forward has."""
@@ -90,4 +141,16 @@ class Policy(Protocol):
         """Whether a converted forward has been taken back, and must run again as the script wrote it."""
 
 
-Engine = Callable[[ExitStack, Callable[[], Policy | None]], None]
+class Policy(Decider, Protocol):
+    """A decider whose methods never raise."""
+
+    def shield(self, function: Callable[..., T], *args: Any) -> T | None:
+        """Run the engine's own bookkeeping. If that raises, the user is told and the job goes on."""
+
+
+class Current(Protocol):
+    def __call__(self, while_tracing: bool = False) -> Policy | None:
+        """The policy for a call that is made now. While tensors are stand-ins there is none, unless asked for."""
+
+
+Engine = Callable[[ExitStack, Current], None]

@@ -6,15 +6,17 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
-import torch.utils.checkpoint
 from torch import Tensor
 
 from rematch._torch import autograd, checkpointing
 from rematch._torch.checkpointing import Frame, Pack, Unpack, take_delivered
-from rematch.engines.base import Policy, ResultsSpent, Unpacked, UnpackedTwice, go_on
+from rematch.engines import dialects
+from rematch.engines.base import Current, Policy, ResultsSpent, Stop, Unpacked, UnpackedTwice, go_on
+from rematch.engines.contexts import Contents
+from rematch.recompute.attempt import Attempt
 from rematch.recompute.call import Call, Selection, Traits
 from rematch.recompute.region import Region
 from rematch.recompute.site import Habit
@@ -31,13 +33,16 @@ class BackwardInForward(RuntimeError):
     """A converted forward ran a backward pass of its own, which the script's own mode serves better."""
 
 
-def install(undo: ExitStack, current: Callable[[], Policy | None]) -> None:
+def install(undo: ExitStack, current: Current) -> None:
     def on_frame(frame: Frame) -> _Listener | None:
         converted, _thread.converted = _thread.converted, None
         args, policy = frame.take_args(), current()
         if policy is None:
             return None
-        call = _FrameCall(frame, args, Traits(True, frame.preserves_rng, converted is not None))
+        dialect = dialects.of_context(frame.context)
+        call = _FrameCall(
+            frame, args, Traits(True, frame.preserves_rng, converted is not None, dialect=dialect)
+        )
         region = policy.begin(call)
         if region is not None and converted is not None:
             converted.append(region)
@@ -50,20 +55,18 @@ def run_converted(call: Call, args: Sequence[Any], regions: list[Region]) -> Any
     """Make another engine's call through this one. Its region, if it gets one, is added to `regions`."""
     _thread.converted = regions
     try:
-        return _stock_checkpoint(
+        return checkpointing.checkpoint(
             call.fn, *args, use_reentrant=False, preserve_rng_state=call.traits.replays_rng
         )
     finally:
         _thread.converted = None
 
 
-_stock_checkpoint: Any = torch.utils.checkpoint.checkpoint
-
-
 class _FrameCall(Call):
     def __init__(self, frame: Frame, args: Sequence[Any], traits: Traits) -> None:
         super().__init__(frame.fn, args, frame.kwargs, traits)
         self.frame = frame
+        self.unspent: Contents | None = None  # of the recomputation's context, while a policy may run passes
 
     @property
     def stops_after(self) -> int | None:
@@ -76,8 +79,13 @@ class _FrameCall(Call):
             return None
         return Selection(lambda: contexts()[0], checkpointing.is_selective(self.frame.context))
 
-    def run(self, args: Sequence[Any], context: AbstractContextManager[Any] | None) -> None:
-        self.frame.run(args, context)
+    def run(self, args: Sequence[Any], context: AbstractContextManager[Any] | None) -> Contents | None:
+        """torch drops the function's output. In its place comes what the pass has left in its context."""
+        if self.unspent is not None:
+            self.unspent.put_back()
+        with suppress(checkpointing.StopEarly):
+            self.frame.run(args, context)
+        return self.unspent and Contents(self.frame.context)
 
     def when_done(self, action: Callable[[], object]) -> None:
         action()  # Backward runs through the forward's graph, which has all that it needs in the saved tensors.
@@ -87,7 +95,7 @@ class _Listener:
     """Stands between autograd and torch's hooks for one call."""
 
     def __init__(self, policy: Policy, region: Region, call: _FrameCall) -> None:
-        self.policy, self.region, self.frame = policy, region, call.frame
+        self.policy, self.region, self.call, self.frame = policy, region, call, call.frame
         habits = region.site.habits
         self._is_watchful = region.checked or call.traits.is_converted or Habit.UNPACKS_TWICE in habits
         self._is_recomputing = self._results_are_spent = False
@@ -134,7 +142,7 @@ class _Listener:
             raise BackwardInForward
         if self._results_are_spent:
             go_on(self.policy.note(region, ResultsSpent()))
-        attempt = go_on(self.policy.recompute(region, args))
+        attempt = go_on(self._ask(args))
         if attempt is None:
             frame.run_as_stock(args)
         else:
@@ -146,6 +154,19 @@ class _Listener:
                 self._results_are_spent = any(checkpointing.kept_results(frame.context))
                 frame.drop_context()
         self._is_recomputing = False
+
+    def _ask(self, args: Sequence[Any]) -> Attempt | Stop | None:
+        """A context may hand out what the forward kept only once, as torch-remat's does. Each pass gets it whole."""
+        call, frame = self.call, self.frame
+        if frame.context_fn is None or checkpointing.is_renewable(frame.context):
+            return self.policy.recompute(self.region, args)
+        call.unspent = unspent = Contents(frame.context)
+        try:
+            outcome = self.policy.recompute(self.region, args)
+        finally:
+            call.unspent = None
+        (outcome.output if isinstance(outcome, Attempt) else unspent).put_back()
+        return outcome
 
     def _keep(self, holder: Any, tensor: Tensor) -> None:
         """Keep a tensor while a hand-written backward runs, in case that asks for it again."""

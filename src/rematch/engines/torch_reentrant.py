@@ -10,18 +10,18 @@ import torch
 
 from rematch._torch import autograd, checkpointing, devices
 from rematch.engines import torch_frame
-from rematch.engines.base import Policy, Recomputed, Returned, go_on
+from rematch.engines.base import Current, Policy, Recomputed, Returned, go_on
 from rematch.recompute.call import Call, Traits
 from rematch.recompute.region import Region
 
 
-def install(undo: ExitStack, current: Callable[[], Policy | None]) -> None:
+def install(undo: ExitStack, current: Current) -> None:
     def on_call(apply: Callable[..., Any], fn: Any, preserve_rng: bool, *args: Any) -> Any:
         policy = current() if torch.is_grad_enabled() else None
         if policy is None:
             return apply(fn, preserve_rng, *args)
         call = _ReentrantCall(fn, args, {}, Traits(False, preserve_rng))
-        if policy.converts(call) and (output := _converted(policy, call, args)):
+        if checkpointing.checkpoint and policy.converts(call) and (output := _converted(policy, call, args)):
             return output[0]
         return _as_written(policy, apply, call, args)
 
@@ -73,7 +73,7 @@ def _converted(policy: Policy, call: Call, args: Sequence[Any]) -> tuple[Any] | 
     else:
         if not (regions and policy.revokes(regions[0], output, None)):
             for region in regions:
-                go_on(policy.note(region, Returned(args, output)))
+                go_on(policy.note(region, Returned(args, output, args)))
             return (output,)
     rewind()
     return None
@@ -106,5 +106,5 @@ def _as_written(policy: Policy, apply: Callable[..., Any], call: Call, args: Seq
     output = apply(run, call.traits.replays_rng, *args)
     run.region = region  # type: ignore[attr-defined]
     if region is not None:
-        go_on(policy.note(region, Returned(args, output)))
+        go_on(policy.note(region, Returned(args, output, args)))
     return output

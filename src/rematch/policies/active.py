@@ -8,9 +8,10 @@ from contextlib import ExitStack
 from typing import Any, Protocol, TypeVar, final
 
 from rematch._torch import checkpointing, compiler, devices, distributed, threadstate
-from rematch.engines import torch_frame, torch_reentrant
-from rematch.engines.base import Engine, Event, Policy, Stop
-from rematch.recompute import decisions
+from rematch.engines import compiled, deepspeed_hooks, functions, safety_net, torch_frame, torch_reentrant
+from rematch.engines.base import Decider, Engine, Event, News, Stop, Unchecked
+from rematch.engines.traps import without_traps
+from rematch.recompute import decisions, frames
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.call import Call
 from rematch.recompute.region import Region
@@ -18,10 +19,17 @@ from rematch.recompute.site import Habit
 
 T = TypeVar("T")
 
-ENGINES: tuple[Engine, ...] = (torch_frame.install, torch_reentrant.install)
+ENGINES: tuple[Engine, ...] = (
+    functions.install,
+    torch_frame.install,
+    torch_reentrant.install,
+    deepspeed_hooks.install,
+    compiled.install,
+    safety_net.install,
+)
 
 
-class Handler(Policy, Protocol):
+class Handler(Decider, Protocol):
     """A policy as it is written: its methods may raise."""
 
     def skipped(self) -> None:
@@ -43,7 +51,7 @@ class Guarded:
 
     def _ask(self, region: Region | None, method: Callable[..., T], *args: Any) -> T | None:
         try:
-            return method(*args)
+            return without_traps(method, *args)
         except Exception as error:
             if region is not None:
                 region.site.habits.add(Habit.UNCOVERED)
@@ -61,6 +69,22 @@ class Guarded:
             return None
         with using(self):
             return self._ask(region, self.handler.recompute, region, args)
+
+    def recut(self, region: Region, args: Sequence[Any], own: Sequence[Any] | None) -> Attempt | Stop | None:
+        if Habit.UNCOVERED in region.site.habits:
+            return None
+        with using(self):
+            return self._ask(region, self.handler.recut, region, args, own)
+
+    def tell(self, news: News) -> None:
+        self._ask(None, self.handler.tell, news)
+
+    def shield(self, function: Callable[..., T], *args: Any) -> T | None:
+        try:
+            return function(*args)
+        except Exception as error:
+            self.handler.failed(None, error)
+            return None
 
     def note(self, region: Region, event: Event) -> Stop | None:
         return self._ask(region, self.handler.note, region, event)
@@ -87,12 +111,20 @@ def current() -> Guarded | None:
     return _thread.policy or (_process[-1] if _process else None)
 
 
-def _for_engine() -> Guarded | None:
+def _for_engine(while_tracing: bool = False) -> Guarded | None:
     policy = current()
-    if policy is None or compiler.is_compiling():
+    if policy is None or while_tracing:
+        return policy
+    if compiler.is_compiling():
         return None
     if threadstate.is_tracing() or devices.is_capturing():
         policy.handler.skipped()
+        if threadstate.is_transforming() or devices.is_capturing():  # Fake tensors train nothing.
+            how = "under a `torch.func` transform" if threadstate.is_transforming() else "in a CUDA graph"
+            places = frames.places(frames.stack(within_region=False), "checkpointed here")
+            policy.tell(
+                Unchecked("a checkpointed function", f"it runs {how}, where no value can be read", places)
+            )
         return None
     return policy
 

@@ -18,7 +18,8 @@ from rematch.diagnosis.causes import mutated_argument, reentrant, uncovered
 from rematch.diagnosis.examiner import Examiner
 from rematch.diagnosis.lead import Lead, follow
 from rematch.diagnosis.line_watch import LineWatch, watch_switches
-from rematch.engines.base import Event, Recomputed, Returned, Stop
+from rematch.diagnosis.news import lead_for
+from rematch.engines.base import Event, Inspected, News, Recomputed, Returned, Stop, Unchecked
 from rematch.policies import active
 from rematch.policies.notices import remember
 from rematch.policies.regions import Regions
@@ -141,12 +142,31 @@ class Diagnose:
         self._entered = None
         self._regions.note_recomputation(region)
         attempt, fault, error = self._examiner.examine(region, args)
-        self.report.regions_checked += region.call.traits.forward_has_grad
+        self.report.regions_checked += region.call.traits.forward_has_grad or bool(region.call.traits.dialect)
         if fault is not None:
             self._findings.hear(fault)
         if attempt is None and error is None and fault is not None:
             error = RecomputationError(fault)
         return attempt or (Stop(error) if error is not None else None)
+
+    def recut(self, region: Region, args: Sequence[Any], own: Sequence[Any] | None) -> Attempt | Stop | None:
+        self._regions.note_recomputation(region)
+        attempt, fault, error = self._examiner.examine_piece(region, args, own)
+        if fault is not None:
+            self._findings.hear(fault)
+        return attempt or (Stop(error) if error is not None else None)
+
+    def tell(self, news: News) -> None:
+        report = self.report
+        if isinstance(
+            news, Inspected
+        ):  # Dynamo has counted its regions as skipped, in case it never came to this.
+            report.graphs_checked += 1
+            report.regions_checked += news.regions or 1
+            report.regions_skipped -= min(news.regions, report.regions_skipped)
+        else:
+            report.regions_skipped += isinstance(news, Unchecked) and not report.regions_skipped
+            follow(lead_for(news), self._findings)
 
     def note(self, region: Region, event: Event) -> Stop | None:
         if isinstance(event, Returned):
@@ -178,8 +198,8 @@ class Diagnose:
         if node := next((one.grad_fn for one in top_level(event.output) if one.grad_fn is not None), None):
             node.register_prehook(partial(self._entering, scene, weakref.ref(region)))
         alarm = partial(follow, audience=self._findings)
-        reentrant.watch_as_written(region, event.args, event.output, self._examiner.writers, alarm)
-        self.report.regions_checked += 1
+        reentrant.watch_as_written(region, event, self._examiner.writers, alarm)
+        self.report.regions_checked += not region.call.traits.dialect
 
     def _entering(self, scene: reentrant.Scene, region: weakref.ref[Region], _: object) -> None:
         self._latest, self._entered = scene, region

@@ -17,7 +17,7 @@ from rematch._support.session import Session
 from rematch._torch import distributed
 from rematch.diagnosis.lead import Lead
 from rematch.report import text
-from rematch.report.finding import Finding, RecomputationError, render_finding, render_repair
+from rematch.report.finding import Cause, Finding, RecomputationError, at, render_finding, render_repair
 
 # The latest exceptions that rematch caught in its own code. The tests fail on any.
 own_faults: deque[str] = deque(maxlen=4)
@@ -25,6 +25,10 @@ own_faults: deque[str] = deque(maxlen=4)
 
 def remember(error: Exception) -> None:
     own_faults.append("".join(traceback.format_exception(error)))
+
+
+def _not_covered(finding: Finding, why: str) -> str:
+    return text.plain(f"rematch: not covered: `{finding.subject}`{at(finding)}; {why}")
 
 
 class Notices:
@@ -38,7 +42,10 @@ class Notices:
         return lead.key not in self._lines
 
     def hear(self, finding: Finding) -> None:
-        self._add(finding._key, render_repair(finding) if finding.severity == "error" else "")
+        if finding.cause == Cause.UNCOVERED:
+            self._add(finding._key, _not_covered(finding, finding.notes[0]))
+        else:
+            self._add(finding._key, render_repair(finding) if finding.severity == "error" else "")
 
     def remark(self, key: str, words: Callable[[], str]) -> None:
         if f"remark {key}" not in self._lines:
@@ -48,11 +55,7 @@ class Notices:
         remember(error)
         if finding._key not in self._lines:
             self._show(finding)
-            where = "".join(
-                f" at {text.file_name(place.file)}:{place.line}" for place in finding.locations[:1]
-            )
-            line = f"rematch: not covered: `{finding.subject}`{where}, after a fault inside rematch"
-            self._add(finding._key, text.plain(line))
+            self._add(finding._key, _not_covered(finding, "there was a fault inside rematch"))
 
     def compared(self) -> None:
         pass

@@ -44,7 +44,7 @@ class Regions:
         self._spent: deque[tuple[int, weakref.ref[Region]]] = deque()
 
     def find(self, call: Call) -> tuple[Site, Handed]:
-        handed = Handed.of_call(call.fn, call.args, call.kwargs)
+        handed = Handed.of_call(call.fn, call.args, call.kwargs, call.traits.rebuilds_inputs)
         return self.sites.of(handed.anchors()), handed
 
     def begin(self, call: Call, site: Site, handed: Handed) -> Region | None:
@@ -132,6 +132,10 @@ def capture(call: Call, site: Site, found: Search, depth: Depth) -> State:
     def has_device_argument() -> bool:
         return any(isinstance(arg, Tensor) and not arg.is_cpu for arg in call.args)
 
-    state = State(site.watchlist, depth, streams.torch_streams(call.traits.replays_rng, has_device_argument))
+    traits = call.traits
+    own = streams.torch_streams(traits.replays_rng, traits.dialect is None, has_device_argument)
+    state = State(site.watchlist, depth, own)
+    if not traits.replays_autocast:
+        state.watch_autocast()
     state.add(found)
     return state

@@ -14,7 +14,8 @@ from rematch.diagnosis.causes import reentrant, uncovered, unknown
 from rematch.diagnosis.describe.evidence import whereabouts
 from rematch.diagnosis.examiner import Examiner
 from rematch.diagnosis.lead import Audience, Lead, follow
-from rematch.engines.base import Event, Recomputed, Returned, Stop, UnpackedTwice, go_on
+from rematch.diagnosis.news import lead_for
+from rematch.engines.base import Event, Inspected, News, Recomputed, Returned, Stop, UnpackedTwice, go_on
 from rematch.policies import active
 from rematch.policies.conversion import Converter
 from rematch.policies.ledger import MOST_UNREAD, Ledger, Unread
@@ -102,12 +103,21 @@ class Repair:
                 autograd.when_backward_ends(self._read)
         return attempt
 
+    def recut(self, region: Region, args: Sequence[Any], own: Sequence[Any] | None) -> Attempt | Stop | None:
+        self._regions.note_recomputation(region)
+        attempt, fault, error = self._examiner.examine_piece(region, args, own)
+        if fault is not None:
+            return self._stop(fault, error)
+        return attempt or (Stop(error) if error is not None else None)
+
+    def tell(self, news: News) -> None:
+        if not isinstance(news, Inspected):
+            follow(lead_for(news), self.reporter)
+
     def note(self, region: Region, event: Event) -> Stop | None:
         if isinstance(event, Returned):
             if region.checked and not region.call.traits.is_converted:
-                reentrant.watch_as_written(
-                    region, event.args, event.output, self._examiner.writers, self._lost
-                )
+                reentrant.watch_as_written(region, event, self._examiner.writers, self._lost)
             elif region.checked and self.reporter.wants(Lead(reentrant.KEY, lambda: None)):
                 reentrant.watch_converted(
                     region, event.args, event.output, lambda lead: follow(lead, self.reporter)

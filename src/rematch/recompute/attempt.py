@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rematch._torch import checkpointing, distributed, modules
+from rematch._torch.tensors import is_zero3
 from rematch.recompute import decisions
 from rematch.recompute.decisions import Playback
 from rematch.recompute.difference import Comparison, Difference
@@ -75,11 +76,9 @@ def recompute(
         if len(boxes) == stop_at:  # The function caught the stop below and went on.
             raise checkpointing.StopEarly
         if each is not None:
-            try:
-                each.add(tensor)
-            except Exception as error:
-                each.fault = error
-        box = [] if is_dry else [tensor.detach() if tensor.requires_grad else tensor]
+            each.try_add(tensor)
+        # ZeRO-3 empties a weight once its layer has run, and a frozen one would be saved as it is.
+        box = [] if is_dry else [tensor.detach() if tensor.requires_grad or is_zero3(tensor) else tensor]
         boxes.append(box)
         if len(boxes) == stop_at:
             raise checkpointing.StopEarly

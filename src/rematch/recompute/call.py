@@ -11,8 +11,17 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rematch._torch.tensors import follow
+from rematch.recompute import frames
 
 Context = Callable[[], AbstractContextManager[Any]]
+
+
+class Dialect(NamedTuple):
+    """The words that advice needs for an engine other than torch's own."""
+
+    name: str  # as in "DeepSpeed's checkpoint"
+    to_replay_rng: str
+    to_keep_grad: str  # how to get a forward with grad
 
 
 class Traits(NamedTuple):
@@ -23,6 +32,9 @@ class Traits(NamedTuple):
     forward_has_grad: bool
     replays_rng: bool  # the engine itself rewinds torch's default generators
     is_converted: bool = False  # the script asked for a forward without grad, and was given one with
+    replays_autocast: bool = True
+    dialect: Dialect | None = None  # None for torch's own checkpoint, the only one that is ever converted
+    rebuilds_inputs: bool = False  # it may offload them, or compute them back from the outputs
 
 
 class Selection(NamedTuple):
@@ -63,6 +75,10 @@ class Call(abc.ABC):
     @abc.abstractmethod
     def when_done(self, action: Callable[[], object]) -> None:
         """Run `action` as soon as nothing needs the state that the latest recomputation left."""
+
+    def stack(self) -> frames.Stack:
+        """The lines that lead to the call. Only its forward may ask."""
+        return frames.stack(within_region=False)
 
     @property
     def keeps_results(self) -> bool:

@@ -13,9 +13,10 @@ from torch import nn
 
 from rematch._support.origin import Origin, of_file
 from rematch._torch.modules import CALL_CODE
+from rematch.report.finding import Location
 
 _ENTRIES = ("checkpoint", "_checkpoint_impl", "recompute_fn", "run")
-_ENTRY_FILES = ("checkpoint.py", "checkpointing.py")
+_ENTRY_FILES = ("checkpoint.py", "checkpointing.py", os.path.join("engines", "foreign.py"))
 _BACKWARD_ENTRIES = tuple(os.path.join("torch", "autograd", name) for name in ("__init__.py", "graph.py"))
 
 
@@ -44,10 +45,10 @@ class Stack(NamedTuple):
         return [line for line in self.lines if line.origin is Origin.USER] or list(self.lines)
 
 
-def stack(within_region: bool) -> Stack:
+def stack(within_region: bool, start: FrameType | None = None) -> Stack:
     """The present stack; `within_region`, only as far out as the nearest checkpointed call."""
     lines, module = [], None
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = start or sys._getframe(1)
     while frame is not None:
         code = frame.f_code
         if of_file(code.co_filename) is not Origin.PLATFORM:
@@ -75,3 +76,19 @@ def inside_backward() -> Stack:
             lines.append(Line(frame.f_code, frame.f_lineno or frame.f_code.co_firstlineno))
         frame = frame.f_back
     return Stack(tuple(lines))
+
+
+def location(line: Line, label: str) -> Location:
+    file = line.code.co_filename
+    name = getattr(line.code, "co_qualname", line.code.co_name).rpartition("<locals>.")[2]
+    return Location(
+        file if file.startswith("<") else os.path.abspath(file),
+        line.number,
+        label,
+        "" if name == "<module>" else name,
+    )
+
+
+def places(stack: Stack, label: str) -> list[Location]:
+    """The innermost line of a stack that the user could act on."""
+    return [location(line, label) for line in stack.preferred[:1]]

@@ -30,7 +30,7 @@ from rematch.state.search import bounds
 from rematch.state.search.walk import Sighting
 from rematch.state.watchlist import Depth
 
-_MOST_INPUT_NOISE = 0.05  # about what 8 bits cost; more is no longer rounding
+MOST_INPUT_NOISE = 0.05  # about what 8 bits cost; more is no longer rounding
 _NOISE_GAIN = 16  # how much a region's ops may magnify the rounding of its inputs
 
 
@@ -99,7 +99,7 @@ class Region:
         is_early = may_be_unfilled if checked and has_grad else None
         self.recorder = Recorder(checked, located, is_early, site.witnesses.routine if is_quick else None)
         if located:
-            site.stack = frames.stack(within_region=False)
+            site.stack = call.stack()
         self.stack = site.stack
         self.autocast_cache = threadstate.autocast_cache_in_use()
         # Nested regions share the outermost one's, so that all their passes go by the same decisions.
@@ -121,7 +121,7 @@ class Region:
 
     def open_forward(self, pin_scripts: bool) -> None:
         """With `pin_scripts`, TorchScript optimises nothing in any of the region's passes."""
-        if self.checked:
+        if self.checked or self.call.traits.rebuilds_inputs:
             self.input_prints = fingerprint.fingerprints(_floats(self.call.args))
         running.forward = self
         decisions.begin_taping(self.tape)
@@ -217,22 +217,27 @@ class Region:
             _NOISE_GAIN * site.input_noise,
         )
 
-    def learn_input_noise(self, args: Sequence[Any]) -> bool:
-        """A saved-tensor hook may hand back the inputs rounded. Return whether they are more so than was known."""
+    def input_gap(self, args: Sequence[Any]) -> float:
+        """How far these inputs are from the forward's, apart from those in the very same memory."""
         given = _floats(args)
         if len(given) != len(self.input_prints) or self.refused_inputs:
-            return False
+            return 0.0
         with threadstate.Unobserved(), threadstate.without_autocast():
-            stored = {storage_id(one) for one in self.call.args if isinstance(one, Tensor)}
-            pairs = [
-                (first, fingerprint.take(one, first))
+            stored = {_memory(one) for one in self.call.args if isinstance(one, Tensor)}
+            prints = [
+                each
                 for one, first in zip(given, self.input_prints, strict=True)
-                if first is not None and storage_id(one) not in stored
+                if first is not None and _memory(one) not in stored
+                for each in (first, fingerprint.take(one, first))
             ]
-        noise = max((fingerprint.distance(*fingerprint.fetch(pair)) for pair in pairs), default=0.0)
-        if not self.site.input_noise < noise <= _MOST_INPUT_NOISE:
+        fetched = fingerprint.fetch(prints)
+        return max(map(fingerprint.distance, fetched[::2], fetched[1::2]), default=0.0)
+
+    def learn_input_noise(self, gap: float) -> bool:
+        """A hook or an engine may hand back the inputs rounded. Return whether they are more so than was known."""
+        if not self.site.input_noise < gap <= MOST_INPUT_NOISE:
             return False
-        self.site.input_noise = noise
+        self.site.input_noise = gap
         return True
 
     def counterpart(self, change: Change) -> Write | None:
@@ -260,9 +265,16 @@ class Region:
 
 def record_output(recorder: Recorder, output: Any) -> None:
     """A forward without grad saves nothing, so its outputs stand for what it computed."""
-    for value in output if isinstance(output, tuple | list) else [output]:
-        if isinstance(value, Tensor) and not value.is_inference():
-            recorder.add(value)
+    if isinstance(output, tuple | list | dict):
+        for value in dict.values(output) if isinstance(output, dict) else output:
+            record_output(recorder, value)
+    elif isinstance(output, Tensor) and not output.is_inference():
+        recorder.add(output)
+
+
+def _memory(tensor: Tensor) -> tuple[int, int]:
+    dense = local(tensor)
+    return storage_id(tensor), 0 if dense is None else int(dense.storage_offset())
 
 
 def _inputs(call: Call) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -91,8 +92,14 @@ class Recorder:
         self.early: dict[int, Fingerprint | None] = {}
         self.fault: Exception | None = None
 
+    def try_add(self, tensor: Tensor) -> None:
+        """For use inside the user's op, from which an exception would seem to come."""
+        try:
+            self.add(tensor)
+        except Exception as error:
+            self.fault = error
+
     def add(self, tensor: Tensor) -> None:
-        """It runs inside the user's op, so the caller must keep what it raises in `fault`."""
         nodes, routine = self.nodes, self.routine
         at = len(nodes)
         nodes.append(nodes_made())
@@ -177,6 +184,11 @@ class Recorder:
             forms = list(map(_form, tensors))
         except RuntimeError:  # A nested tensor has no shape.
             forms = [((), one.dtype) if one.is_nested else _form(one) for one in tensors]
+        if "deepspeed" in sys.modules:
+            forms = [
+                (internals.gathered_shape(one), form[1]) if form[0] == (0,) else form
+                for one, form in zip(tensors, forms, strict=True)
+            ]
         for at, form in self.dropped.items():
             forms[at] = form
         saves = Saves(forms, self.nodes[:])

@@ -30,6 +30,7 @@ class Habit(enum.Enum):
     )  # its passes match although they do not make the same decisions in the same order
     STOPS_HALF_DONE = enum.auto()  # early stop skips the resetting of something that it sets
     READS_IDLE_MODULES = enum.auto()  # it depends on a module that it does not run
+    GETS_OTHER_INPUTS = enum.auto()  # its engine's backward calls it with inputs that its forward never had
     UNCOVERED = enum.auto()  # rematch failed here, and leaves its calls to the engine
 
 
@@ -44,6 +45,7 @@ class Site:
     remedy: Remedy = NO_REMEDY
     input_noise: float = 0.0  # by how much a hook that stores its inputs has been seen to round them
     tried: set[Label] = field(default_factory=set)  # suspects with which a pass has been compared
+    engine_owned: set[Label] = field(default_factory=set)  # places that its engine sets around a pass
 
     def adopt(self, remedy: Remedy) -> None:
         self.remedy, self.watchlist.needed = remedy, remedy.patterns

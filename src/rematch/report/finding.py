@@ -178,9 +178,12 @@ def render_finding(finding: Finding, colour: bool = False) -> str:
     return "\n".join(lines)
 
 
+def at(finding: Finding) -> str:
+    return "".join(f" at {file_name(place.file)}:{place.line}" for place in finding.locations[:1])
+
+
 def render_repair(finding: Finding) -> str:
     """The line that `rematch run` prints at exit for one cause."""
-    where = "".join(f" at {file_name(place.file)}:{place.line}" for place in finding.locations[:1])
     gradients = "unaffected" if finding._is_side_effect else finding.gradients
     earlier = _EARLIER_RUNS.get(gradients, "runs without rematch may be affected")
-    return plain(f"rematch: repaired [{finding.cause}] `{finding.subject}`{where}; {earlier}")
+    return plain(f"rematch: repaired [{finding.cause}] `{finding.subject}`{at(finding)}; {earlier}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from rematch.report.finding import Cause, Finding, Location, Row, render_finding
+from rematch.report.finding import Cause, Finding, Location, Row, at, render_finding
 from rematch.report.text import count
 
 SCHEMA = 1
@@ -19,6 +19,7 @@ class Report:
     regions_checked: int = 0
     regions_skipped: int = 0
     steps: int = 0
+    graphs_checked: int = 0
 
     @property
     def errors(self) -> list[Finding]:
@@ -35,20 +36,22 @@ class Report:
 
 
 def coverage(report: Report) -> str:
+    """What was found, and in what. "No error" never stands without what it leaves out."""
     steps = f" in {count(report.steps, 'optimizer step')}" if report.steps else ""
-    is_noted = any(finding.cause == Cause.UNCOVERED for finding in report.findings)
-    why = "it could not cover" if is_noted else "ran inside a compiled graph or were traced"
-    skipped = f"{count(report.regions_skipped, 'region')} that {why}"
+    uncovered = [finding for finding in report.findings if finding.cause == Cause.UNCOVERED]
+    if uncovered:
+        gaps = "could not check " + ", ".join(f"`{one.subject}`{at(one)}" for one in uncovered[:3])
+        gaps += f" and {len(uncovered) - 3} more" * (len(uncovered) > 3)
+    else:
+        gaps = f"skipped {count(report.regions_skipped, 'region')} that a compiler or a tracer took"
+    has_gaps = bool(uncovered or report.regions_skipped)
     if not report.regions_checked and not report.errors:
-        return (
-            f"nothing was checked: rematch skipped {skipped}"
-            if report.regions_skipped
-            else f"no checkpointed region ran{steps}"
-        )
+        return f"nothing was checked: rematch {gaps}" if has_gaps else f"no checkpointed region ran{steps}"
     found = count(len(report.errors), "error") if report.errors else "no error"
-    return f"{found}; checked {count(report.regions_checked, 'checkpointed call')}{steps}" + (
-        f", and skipped {skipped}" if report.regions_skipped else ""
-    )
+    checked = f"checked {count(report.regions_checked, 'checkpointed call')}{steps}"
+    if report.graphs_checked:
+        checked += f", those in {count(report.graphs_checked, 'compiled graph')} by reading their ops"
+    return f"{found}; {checked}" + f"; {gaps}" * has_gaps
 
 
 def render_report(report: Report, colour: bool = False) -> str:

@@ -12,6 +12,7 @@ from rematch._torch.tensors import follow
 from rematch._torch.threadstate import DispatchKeys, Unobserved
 from rematch.state.change import ATOMS, MISSING, Change, Path, Root, Snapshot
 from rematch.state.kinds import patches, streams, values
+from rematch.state.kinds.autocast import Autocast
 from rematch.state.kinds.context import ContextVariables, ThreadLocals
 from rematch.state.kinds.dispatch import Dispatch
 from rematch.state.kinds.modes import Modes
@@ -26,7 +27,7 @@ from rematch.state.search.walk import Sighting
 from rematch.state.watchlist import Depth, Watchlist
 
 # Leaving the stack of `restore` resets these, or nothing can: they have no present to put back.
-_SCOPED = (Dispatch, Modes, ContextVariables, Inputs)
+_SCOPED = (Autocast, Dispatch, Modes, ContextVariables, Inputs)
 _AMBIENT = 3  # the parts that every state starts with
 _LEAVES = ATOMS | {type(MISSING), streams.Position, DispatchKeys}
 
@@ -55,12 +56,15 @@ class State:
         self._context: ContextVariables | None = ContextVariables()
         if values.REGISTERED:
             self.parts.append(values.Values(values.REGISTERED))
-        sources = [*own_streams, *watchlist.streams]
+        sources = [*own_streams, *watchlist.streams, *streams.trackers()]
         if depth:
             self._add_rarely_watched(patches.functional())
             # With no other thread about, a global stream that moves during the forward was drawn from by it.
             sources += streams.global_streams() if threading.active_count() == 1 else []
         self._add_streams(sources)
+
+    def watch_autocast(self) -> None:
+        self.parts.append(Autocast())
 
     def add(self, found: Search) -> None:
         """Call it inside `Unobserved`."""

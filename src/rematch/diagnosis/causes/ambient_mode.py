@@ -15,10 +15,16 @@ from rematch.recompute.region import Region
 from rematch.recompute.remedy import Conditions
 from rematch.report.finding import Cause, Finding
 from rematch.state.change import Aspect
+from rematch.state.kinds.autocast import AUTOCAST
 
 
-def advise(suspect: Suspect, _: Region) -> Advice:
+def advise(suspect: Suspect, region: Region) -> Advice:
     name, block = suspect.name, suspect.block
+    if suspect.path is AUTOCAST and (dialect := region.call.traits.dialect) is not None:
+        return Advice(
+            f"{dialect.name} recomputes `{block}` without its forward's autocast setting",
+            "enter `torch.autocast` inside the function that is checkpointed",
+        )
     if suspect.path.aspect is Aspect.MODE:
         return Advice(
             f"`{name}` is active in only one of the two passes of `{block}`",

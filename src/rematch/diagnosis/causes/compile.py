@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
@@ -11,12 +11,17 @@ from typing import Any
 from rematch._torch import compiler
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.evidence import Evidence, region_name
+from rematch.diagnosis.describe.naming import tensor_name
 from rematch.diagnosis.experiments import Lab
 from rematch.diagnosis.lead import Explanation
+from rematch.engines.base import Redrawn, Reread
+from rematch.recompute import frames
 from rematch.recompute.attempt import Attempt
-from rematch.recompute.frames import Line
+from rematch.recompute.frames import Line, Stack
 from rematch.recompute.saved import Saved, Saves
-from rematch.report.finding import Cause, Finding
+from rematch.report.finding import Cause, Finding, Location
+
+_BUDGET = "activation_memory_budget"
 
 
 def other_graph(lab: Lab, failed: Attempt) -> Explanation | None:
@@ -94,3 +99,53 @@ def watching_graphs(passed_over: set[str], _: Attempt) -> Iterator[None]:
 
 def kept_on_graph(name: str) -> str:
     return f"kept `{name}` on the compiled graph that its forward ran; stock PyTorch takes a newer one"
+
+
+def redrawn(news: Redrawn) -> Finding:
+    if news.is_certain:
+        proof = "confirmed: the op was in the backward graph, without its forward's random state"
+    else:
+        proof = "unconfirmed: its Python code names a random function, and torch does not know that it draws"
+    if news.is_budgeted and news.is_certain:
+        subject = f"{_BUDGET} ({news.op})"
+        fix = f"leave `{_BUDGET}` at 1.0, and call `checkpoint(..., use_reentrant=False)` in the compiled function"
+    else:
+        subject = f"{news.op} in a torch.compile graph"
+        fix = "draw the numbers outside the custom op and pass them in"
+    return Finding(
+        Cause.COMPILE,
+        subject,
+        f"a compiled backward runs `{news.op}` again, and draws other random numbers than the forward",
+        fix,
+        locations=_with_setting(news.places, news.caller),
+        confirmed=news.is_certain,
+        gradients="wrong" if news.is_certain else "unknown",
+        repaired_by_run=True,
+        notes=[proof, "PyTorch compares nothing inside a graph, so it raises no error"],
+        _key=f"compile redrawn {news.is_certain or news.op}",
+    )
+
+
+def reread_key(news: Reread) -> str:
+    return f"compile reread {news.places[:1] or news.caller.lines[:1]}"
+
+
+def reread(news: Reread) -> Finding:
+    name = tensor_name(news.tensor)
+    return Finding(
+        Cause.COMPILE,
+        f"{name} in a torch.compile graph",
+        f"a compiled backward recomputes from `{name}`, which has changed since the forward read it",
+        f"change `{name}` after backward, outside the compiled function",
+        locations=_with_setting(news.places, news.caller),
+        confirmed=True,
+        gradients="raises" if news.is_noticed else "wrong",
+        repaired_by_run=True,
+        notes=["confirmed: it held other values when backward began than when the forward did"],
+        _key=reread_key(news),
+    )
+
+
+def _with_setting(places: Sequence[Location], caller: Stack) -> list[Location]:
+    called = frames.places(caller, "the compiled function is called here")
+    return [*places, *locate.in_users_files(caller, _BUDGET, "set here"), *called]

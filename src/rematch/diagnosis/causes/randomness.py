@@ -11,10 +11,12 @@ from rematch._support.origin import Origin
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.blame import Advice, Suspect
 from rematch.diagnosis.describe.evidence import Evidence, region_name, whereabouts
+from rematch.diagnosis.describe.naming import path_text
 from rematch.diagnosis.op_trace import OpTrace
 from rematch.recompute.region import Region
 from rematch.report.finding import Cause, Finding
-from rematch.state.kinds.streams import NOT_PRESERVED
+from rematch.state.change import Path
+from rematch.state.kinds.streams import DEFAULT_GENERATOR, NOT_PRESERVED, TRACKER
 
 _LIBRARY_DROPS_RNG = (
     "a library passes this: turn its checkpointing off and use the model's own "
@@ -24,6 +26,16 @@ _LIBRARY_DROPS_RNG = (
 
 def advise(suspect: Suspect, region: Region) -> Advice:
     name, block = suspect.name, suspect.block
+    if (dialect := region.call.traits.dialect) is not None and name == DEFAULT_GENERATOR:
+        return Advice(
+            f"`{block}` draws other random numbers when it is recomputed: {dialect.name} does not rewind {name}",
+            dialect.to_replay_rng,
+        )
+    if name == TRACKER:
+        return Advice(
+            f"`{block}` draws from `{name}`, whose states this checkpoint does not rewind",
+            "use the checkpoint function of the library that the tracker belongs to",
+        )
     if name != NOT_PRESERVED:
         return Advice(
             f"`{block}` draws from `{name}`, a random stream that checkpointing does not replay",
@@ -56,4 +68,22 @@ def skipped_draw(
         f"have the selective checkpoint's policy recompute `{name}`, or keep every random op",
         [(locate.innermost(drawn), "drawn in the forward alone")],
         **fields,
+    )
+
+
+def other_pieces(region: Region, stream: Path) -> Finding:
+    """No position of the stream gives other pieces of the input the numbers that the forward's pieces got."""
+    block, name, dialect = region_name(region), path_text(stream), region.call.traits.dialect
+    engine = "its engine" if dialect is None else dialect.name
+    return Finding(
+        Cause.RANDOMNESS,
+        f"dropout or other draws from {name}",
+        f"`{block}` draws random numbers, and {engine} recomputes it on other pieces of the input",
+        f"set the dropout in `{block}` to 0, or apply it outside {engine}",
+        module=block,
+        locations=locate.locations([], whereabouts(region)),
+        confirmed=True,
+        gradients="wrong",
+        notes=[f"confirmed: the forward drew from {name}, and nothing rewound it for the recomputation"],
+        _key=f"randomness pieces {type(region.module).__name__}",
     )

@@ -23,9 +23,10 @@ from rematch.diagnosis.experiments import Lab
 from rematch.diagnosis.lead import Explanation, Lead
 from rematch.diagnosis.tripwires import lacks_input_with_grad, leaving, wire
 from rematch.diagnosis.writers import Writers
+from rematch.engines.base import Returned
 from rematch.engines.torch_reentrant import region_of
 from rematch.recompute.attempt import Attempt
-from rematch.recompute.call import top_level
+from rematch.recompute.call import Dialect, top_level
 from rematch.recompute.region import Region
 from rematch.recompute.remedy import Conditions
 from rematch.recompute.site import Habit
@@ -54,17 +55,32 @@ class Scene(NamedTuple):
 
     where: locate.Whereabouts
     can_convert: bool
+    dialect: Dialect | None
 
     @classmethod
     def of(cls, region: Region) -> Scene:
-        return cls(whereabouts(region), can_convert(region.state.sighted, region.call.args))
+        dialect = region.call.traits.dialect
+        is_convertible = dialect is None and can_convert(region.state.sighted, region.call.args)
+        return cls(whereabouts(region), is_convertible, dialect)
+
+    @property
+    def mode(self) -> str:
+        return (
+            "use_reentrant=True"
+            if self.dialect is None
+            else f"reentrant {self.dialect.name}".replace("`", "")
+        )
+
+    @property
+    def fix(self) -> str:
+        return "set `use_reentrant=False`" if self.dialect is None else self.dialect.to_keep_grad
 
     def finding(self, detail: str, headline: str, gradients: Gradients, proof: str) -> Finding:
         return Finding(
             Cause.REENTRANT,
-            f"use_reentrant=True ({detail})" if detail else "use_reentrant=True",
+            f"{self.mode} ({detail})" if detail else self.mode,
             f"reentrant checkpointing of `{self.where.name or 'this function'}` {headline}",
-            "set `use_reentrant=False`",
+            self.fix,
             module=self.where.name,
             locations=locate.locations([], self.where),
             confirmed=True,
@@ -131,16 +147,17 @@ def grad_mode(lab: Lab, failed: Attempt) -> Explanation | None:
     if lab.region.call.traits.forward_has_grad or not lab.matches(as_forward):
         return None
     evidence = Evidence(lab, failed, lab.trace(as_forward), lab.trace(Conditions(lab.changes)))
+    scene = Scene.of(lab.region)
     reader = locate.mentioning(evidence.forward.lines, ["is_grad_enabled", "requires_grad"])
     finding = evidence.finding(
         Cause.REENTRANT,
-        "use_reentrant=True (torch.is_grad_enabled)",
+        f"{scene.mode} (torch.is_grad_enabled)",
         f"reentrant checkpointing runs the forward of `{region_name(lab.region)}` without gradients, "
         "and it then computes something else",
-        "set `use_reentrant=False`",
+        scene.fix,
         [(reader or locate.innermost(evidence.stack), "the passes part here")],
         confirmed=True,
-        repaired_by_run=can_convert(lab.region.state.sighted, lab.args),
+        repaired_by_run=scene.dialect is None and can_convert(lab.region.state.sighted, lab.args),
         notes=["confirmed: with gradients off, the recomputation matches the forward"],
         _key=KEY,
     )
@@ -167,11 +184,10 @@ def _lost(scene: Scene, path: Path | None) -> Lead:
     return Lead(KEY, make)
 
 
-def watch_as_written(
-    region: Region, args: Sequence[Any], output: Any, writers: Writers, alarm: Alarm
-) -> None:
+def watch_as_written(region: Region, returned: Returned, writers: Writers, alarm: Alarm) -> None:
     """Set tripwires on what a forward without grad has just cut off from autograd."""
-    scene, outputs, is_cut_off = Scene.of(region), top_level(output), lacks_input_with_grad(args)
+    args, output = returned.args, returned.output
+    scene, outputs, is_cut_off = Scene.of(region), top_level(output), lacks_input_with_grad(returned.inputs)
     suspects = {key: pair for key, pair in leaving(region, args, output).items() if not pair[0].requires_grad}
     if node := next((tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None), None):
         node.register_hook(partial(_watch_gradients, scene, alarm))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from rematch.diagnosis.causes import randomness
 from rematch.diagnosis.describe import locate
-from rematch.diagnosis.describe.blame import key_of, once, suspect_at, two_values
+from rematch.diagnosis.describe.blame import calls_torchs, key_of, once, suspect_at, two_values
 from rematch.diagnosis.describe.evidence import region_name, whereabouts
 from rematch.diagnosis.describe.naming import module_path, path_text
 from rematch.recompute.frames import Line
@@ -63,7 +63,7 @@ def _finding(region: Region, change: Change, line: Line | None, headline: str) -
         Cause.REPEATED_SIDE_EFFECT,
         path_text(path),
         headline,
-        once(path, path_text(path, with_module=False), where.is_direct),
+        once(path, path_text(path, with_module=False), calls_torchs(region)),
         module=module_path(path.module) if path.root is Root.MODULE else region_name(region),
         locations=locate.locations([(line, "changed here, in both passes")], where),
         confirmed=True,

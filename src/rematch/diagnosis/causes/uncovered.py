@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.evidence import first_line, whereabouts
+from rematch.engines.base import Unchecked
 from rematch.recompute import frames
 from rematch.recompute.region import Region
 from rematch.report.finding import Cause, Finding
@@ -33,4 +34,17 @@ def own_fault(region: Region | None, error: Exception) -> Finding:
         locations=places,
         notes=[f"rematch raised {first_line(error)}{raised}"],
         _key=f"uncovered {type(error).__name__}{raised}",
+    )
+
+
+def unchecked(news: Unchecked) -> Finding:
+    return Finding(
+        Cause.UNCOVERED,
+        news.what.replace("`", ""),
+        f"{news.what} recomputes, and rematch could not check it",
+        "compare one step's gradients with those of a run that does not recompute",
+        severity="note",
+        locations=list(news.places),
+        notes=[news.why],
+        _key=f"uncovered {news.what} {news.why}",
     )

@@ -18,6 +18,8 @@ from rematch.recompute import frames
 from rematch.recompute.region import Region
 from rematch.report.finding import Finding
 from rematch.state.change import Aspect, Change, Path, Root
+from rematch.state.kinds.autocast import AUTOCAST
+from rematch.state.kinds.streams import DEFAULT_GENERATOR, TRACKER
 
 
 class Suspect(NamedTuple):
@@ -28,6 +30,7 @@ class Suspect(NamedTuple):
     block: str  # the region, or the module that owns the place
     by_forward: bool  # the region itself changes it
     is_direct: bool  # the user's own code calls `checkpoint`
+    is_torchs: bool  # and that is torch's
 
 
 class Advice(NamedTuple):
@@ -66,10 +69,14 @@ def suspect_at(region: Region, path: Path) -> Suspect:
     )
     by_forward = any(write.path.group == path.group for write in region.writes.values())
     name, is_direct = path_text(path, with_module=not owner), whereabouts(region).is_direct
-    return Suspect(path, name, owner or region_name(region), by_forward, is_direct)
+    return Suspect(path, name, owner or region_name(region), by_forward, is_direct, calls_torchs(region))
 
 
-def once(path: Path, name: str, is_direct: bool) -> str:
+def calls_torchs(region: Region) -> bool:
+    return whereabouts(region).is_direct and region.call.traits.dialect is None
+
+
+def once(path: Path, name: str, can_swap: bool) -> str:
     """How to keep the region from changing this place twice."""
     is_torchs = path.module is not None and is_platform_module(type(path.module).__module__)
     fix = (
@@ -78,16 +85,16 @@ def once(path: Path, name: str, is_direct: bool) -> str:
         else f"update `{name}` outside the checkpointed function"
     )
     return f"{fix}, or " + (
-        "use `rematch.checkpoint` in place of torch's" if is_direct else "call `rematch.enable()` first"
+        "use `rematch.checkpoint` in place of torch's" if can_swap else "call `rematch.enable()` first"
     )
 
 
 def other_value(suspect: Suspect) -> Advice:
     """For a plain attribute or variable."""
-    path, name, block, by_forward, is_direct = suspect
+    path, name, block, by_forward, is_direct, is_torchs = suspect
     headline = f"`{block}` is recomputed with another `{name}` than its forward used"
     if by_forward:
-        return Advice(headline, f"the forward itself changes `{name}`: {once(path, name, is_direct)}")
+        return Advice(headline, f"the forward itself changes `{name}`: {once(path, name, is_torchs)}")
     passing = ", or pass its value to the checkpointed function" * is_direct
     return Advice(headline, f"call backward before `{name}` changes{passing}")
 
@@ -110,12 +117,19 @@ def blame(
             subject += f" ({known_as})"
     reader = locate.mentioning(evidence.forward.lines, names) or locate.innermost(op.stack if op else None)
     is_stream = path.aspect is Aspect.STREAM
+    if subject in (DEFAULT_GENERATOR, TRACKER) and evidence.op is not None:
+        reader, subject = locate.innermost(evidence.stack), f"{_draw(evidence.op)} ({subject})"
+    if path is AUTOCAST:
+        reader = None
+        advice = advice._replace(
+            lines=((locate.enclosing(region.stack, "autocast"), "autocast is entered here"),)
+        )
     lines: list[locate.Labelled] = [(reader, "drawn here" if is_stream else "read here")]
     if suspect.by_forward and not is_stream:
         lines.append((writer(evidence.forward, change), "changed here, by the forward itself"))
     is_entered = path.aspect in (Aspect.MODE, Aspect.SETTING)
     changed = "entered or left here" if is_entered else "changed here, before backward"
-    lines += [*advice.lines, (region.changed_at.get(path.group), changed)]
+    lines += [*advice.lines, (None if path is AUTOCAST else region.changed_at.get(path.group), changed)]
     undone = "the stream rewound" if is_stream else "it restored"
     values = (None, None) if is_stream else (change.then, change.now) if is_entered else two_values(change)
     is_owned = path.root is Root.MODULE and path.aspect is not Aspect.PARAMETER
@@ -134,6 +148,13 @@ def blame(
         _key=key_of(path),
         **fields,
     )
+
+
+def _draw(op: Op) -> str:
+    """The user knows these ops as dropout, unless they wrote them out."""
+    line = locate.innermost(op.stack)
+    is_written = line is not None and locate.mentioning([line], [op.name]) is not None
+    return "dropout" if ("dropout" in op.name or op.name == "bernoulli_") and not is_written else op.name
 
 
 def two_values(change: Change) -> tuple[str, str]:

@@ -84,6 +84,11 @@ class Evidence:
                 "wrong",
                 f"a Function keeps `{path_text(kept)}` on `ctx`, where backward finds other values",
             )
+        if (dialect := self.lab.region.call.traits.dialect) is not None and level > Level.ROUNDING:
+            return (
+                "wrong",
+                f"{dialect.name} does not compare the passes, so the gradients are wrong in silence",
+            )
         if not self.lab.region.call.traits.forward_has_grad and level > Level.ROUNDING:
             return "wrong", "reentrant checkpointing compares nothing, so the gradients are wrong in silence"
         if level is Level.COUNT:

@@ -12,7 +12,7 @@ from torch import nn
 
 from rematch._support.origin import Origin
 from rematch.diagnosis.describe.naming import module_path
-from rematch.recompute.frames import Line, Stack
+from rematch.recompute.frames import Line, Stack, location
 from rematch.report.finding import Location
 from rematch.state.search.code import by_line
 
@@ -96,20 +96,7 @@ def locations(evidence: Iterable[Labelled], where: Whereabouts) -> list[Location
         if line is not None and not is_enough:
             labels.setdefault((line.code.co_filename, line.number), (line, [label]))
     chosen = sorted(labels.values(), key=lambda pair: pair[0].origin)[:MOST_LOCATIONS]
-    return [
-        Location(_file(line), line.number, "; ".join(dict.fromkeys(words)), _function(line))
-        for line, words in chosen
-    ]
-
-
-def _file(line: Line) -> str:
-    name = line.code.co_filename
-    return name if name.startswith("<") else os.path.abspath(name)
-
-
-def _function(line: Line) -> str:
-    name = getattr(line.code, "co_qualname", line.code.co_name).rpartition("<locals>.")[2]
-    return "" if name == "<module>" else name
+    return [location(line, "; ".join(dict.fromkeys(words))) for line, words in chosen]
 
 
 def brief(line: Line | None) -> str:
@@ -123,3 +110,12 @@ def enclosing(stack: Stack, name: str) -> Line | None:
         if numbers:
             return Line(line.code, max(numbers))
     return None
+
+
+def in_users_files(stack: Stack, word: str, label: str) -> list[Location]:
+    """The first line that has `word` in its code, in those of the user's files that `stack` passes through."""
+    for file in dict.fromkeys(line.code.co_filename for line in stack.lines if line.origin is Origin.USER):
+        for number, text in enumerate(linecache.getlines(file), 1):
+            if word in text.partition("#")[0]:
+                return [Location(os.path.abspath(file), number, label)]
+    return []

@@ -59,6 +59,16 @@ def _tree(root: nn.Module) -> dict[int, tuple[weakref.ref[nn.Module], str]]:
     return found
 
 
+def tensor_name(tensor: Tensor) -> str:
+    """For a tensor that no search has led to: the module that holds it, if one does."""
+    for module in (value for value in gc.get_objects() if issubclass(type(value), nn.Module)):
+        scope = vars(module)
+        for name, value in (*scope.get(internals.BUFFERS, {}).items(), *scope.items()):
+            if value is tensor:
+                return f"{module_path(module)}.{name}"
+    return f"an input {form_text(tensor.shape, tensor.dtype)}"
+
+
 def function_name(fn: Any) -> str:
     while hasattr(type(fn), "func") and hasattr(type(fn), "keywords"):
         fn = fn.func

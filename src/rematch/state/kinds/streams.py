@@ -35,19 +35,57 @@ class Position:
     __hash__ = None  # type: ignore[assignment]
 
 
+class _Tracked(NamedTuple):
+    by_name: dict[str, torch.Tensor]
+
+
 def _comparable(state: Any) -> Any:
     if isinstance(state, dict):
         return [_comparable(value) for value in state.values()]
+    if isinstance(state, _Tracked):
+        return [(name, one.numpy().tobytes()) for name, one in state.by_name.items()]
     return state.tobytes() if hasattr(state, "tobytes") else state
 
 
 def is_stream_type(kind: type) -> bool:
     numpy = sys.modules.get("numpy.random")
     kinds = (random.Random, torch.Generator, *((numpy.RandomState, numpy.Generator) if numpy else ()))
-    return issubclass(kind, kinds) and not issubclass(kind, random.SystemRandom)
+    return (issubclass(kind, kinds) and not issubclass(kind, random.SystemRandom)) or _is_tracker(kind)
+
+
+def _is_tracker(kind: type) -> bool:
+    """Tensor-parallel libraries keep named states of torch's generator, and swap one in around a dropout."""
+    return all(hasattr(kind, name) for name in ("get_states", "set_states", "fork"))
+
+
+def _read_tracker(tracker: Any) -> _Tracked:
+    states = tracker.get_states().items()
+    return _Tracked(
+        {name: one.get_state() if isinstance(one, torch.Generator) else one for name, one in states}
+    )
+
+
+def _write_tracker(tracker: Any, kept: _Tracked) -> None:
+    states = dict(tracker.get_states())
+    for name, state in kept.by_name.items():
+        if isinstance(states.get(name), torch.Generator):
+            states[name].set_state(state)
+        else:
+            states[name] = state
+    tracker.set_states(states)
+
+
+def trackers() -> list[Stream]:
+    """DeepSpeed's, which no search finds, because rematch does not look inside a training engine."""
+    module = sys.modules.get("deepspeed.runtime.activation_checkpointing.checkpointing")
+    tracker = getattr(module, "_CUDA_RNG_STATE_TRACKER", None)
+    return [stream(tracker, Path(Root.OUTER, ""))] if tracker is not None and tracker.get_states() else []
 
 
 def stream(source: Any, path: Path) -> Stream:
+    if _is_tracker(type(source)):
+        path = Path(Root.OUTER, TRACKER, Aspect.STREAM)
+        return Stream(source, partial(_read_tracker, source), partial(_write_tracker, source), path)
     path = _global_path(source) or path.seen_as(Aspect.STREAM)
     if isinstance(source, random.Random):
         return Stream(source, source.getstate, source.setstate, path)
@@ -78,15 +116,16 @@ def global_streams() -> list[Stream]:
     return [stream(source, Path(Root.OUTER, name)) for source, name in _globals()]
 
 
-NOT_PRESERVED = "preserve_rng_state=False"
+NOT_PRESERVED, DEFAULT_GENERATOR = "preserve_rng_state=False", "torch's default generator"
+TRACKER = "get_cuda_rng_tracker()"
 
 
-def torch_streams(preserved: bool, has_device_argument: Callable[[], bool]) -> list[Stream]:
+def torch_streams(preserved: bool, is_torchs: bool, has_device_argument: Callable[[], bool]) -> list[Stream]:
     """Default generators that torch would not replay. It finds a GPU's only through a positional tensor."""
     sources = [] if preserved else [torch.default_generator]
     if (generator := devices.default_generator()) is not None and not (preserved and has_device_argument()):
         sources.append(generator)
-    name = "the GPU's default generator" if preserved else NOT_PRESERVED
+    name = "the GPU's default generator" if preserved else NOT_PRESERVED if is_torchs else DEFAULT_GENERATOR
     return [stream(source, Path(Root.OUTER, name)) for source in sources]
 
 

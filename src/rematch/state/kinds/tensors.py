@@ -206,14 +206,14 @@ class Unkept:
         return "its earlier contents (not kept)"
 
 
-def is_input(tensor: Tensor, path: Path) -> bool:
+def is_input(tensor: Tensor, path: Path, holds_little: bool) -> bool:
     """Whether a positional tensor belongs to `Inputs`."""
     if path.root is not Root.ARGUMENT or internals.is_weight(tensor) or tensor.is_inference():
         return False
     return (
         tensor.requires_grad
         or not internals.is_dense(tensor)
-        or without_repeats(tensor).nbytes > LARGEST_GUESS
+        or without_repeats(tensor).nbytes > (SMALL if holds_little else LARGEST_GUESS)
     )
 
 

@@ -44,7 +44,8 @@ class Handed(Walk):
         self._waiting: list[tuple[str, Callable[[], None]]] = []
 
     @classmethod
-    def of_call(cls, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Handed:
+    def of_call(cls, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], holds_little: bool) -> Handed:
+        """`holds_little` is for an engine that lets go of the inputs, so that a snapshot must too."""
         handed = cls()
         with Unobserved():
             handed.push(fn, Path(Root.OUTER, "self"))
@@ -53,7 +54,7 @@ class Handed(Walk):
             for index, arg in enumerate(args, bound):
                 if type(arg) not in ATOMS:
                     path = Path(Root.ARGUMENT, (callee, index))
-                    if isinstance(arg, Tensor) and is_input(arg, path):
+                    if isinstance(arg, Tensor) and is_input(arg, path, holds_little):
                         handed.inputs.append((arg, path))
                         handed.attributes(arg, path)
                     else:

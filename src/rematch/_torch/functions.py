@@ -1,0 +1,96 @@
+"""The places through which every autograd Function is applied, and through which its backward runs."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rematch._support.patching import replace
+from rematch._torch.autograd import backward_id, nodes_made
+
+_Base: Any = torch.autograd.function._SingleLevelFunction
+Apply = Callable[..., Any]
+
+# `Module.__call__` runs what an instance has under this name, in place of its hooks and its forward.
+MODULE_CALL = "_compiled_call_impl"
+
+
+def intercept_apply(undo: ExitStack, on_apply: Callable[[Apply, type, Any, Any], Any]) -> None:
+    """Route every Function to `on_apply(stock_apply, cls, args, kwargs)`.
+
+    `Function.apply` gets here through `super()`, so aliases that were bound earlier do too. Dynamo never does.
+    """
+    bind = vars(_Base).get("apply", vars(torch._C._FunctionBase)["apply"]).__get__
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return on_apply(bind(None, cls), cls, args, kwargs)
+
+    replace(undo, _Base, "apply", classmethod(apply))
+
+
+def class_of(node: Any) -> type | None:
+    """The Function behind a backward node, if it is written in Python."""
+    return getattr(type(node), "_forward_cls", None)
+
+
+def node_behind(output: Any, cls: type) -> Any:
+    """The backward node that applying `cls` has made, if an output is attached to it."""
+    outputs = output if isinstance(output, tuple) else (output,)
+    return next(
+        (one.grad_fn for one in outputs if isinstance(one, Tensor) and class_of(one.grad_fn) is cls), None
+    )
+
+
+def surround_backward(node: Any, around: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Run this one node's backward inside `around()`. A node's hooks would not hear of an exception."""
+    reference, name = weakref.ref(node), "apply"
+    if getattr(class_of(node), "boxed_grads_call", False) and hasattr(node, "apply_boxed"):
+        name = "apply_boxed"
+    stock = getattr(type(node), name)
+
+    def apply(*gradients: Any) -> Any:
+        with around():
+            return stock(reference(), *gradients)
+
+    setattr(node, name, apply)
+
+
+def call_unwatched(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
+def saving_hooks() -> tuple[Any, Any] | None:
+    """The innermost saved-tensor hooks, where this torch tells them."""
+    read = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return None if read is None else read(True)
+
+
+def watch_enable_grad(undo: ExitStack, on_enter: Callable[[FrameType], Callable[[], None] | None]) -> None:
+    """Tell `on_enter` who turns gradients on inside backward. Its result is called if that builds a graph."""
+
+    def patch(kind: Any) -> None:
+        stock_enter, stock_exit = kind.__enter__, kind.__exit__
+
+        def __enter__(self: Any) -> None:
+            stock_enter(self)
+            if backward_id() >= 0 and torch.is_grad_enabled():
+                self._rematch = (on_enter(sys._getframe(1)), nodes_made())
+
+        def __exit__(self: Any, *error: Any) -> Any:
+            on_built, nodes = vars(self).pop("_rematch", (None, 0))
+            if on_built is not None and nodes_made() != nodes:
+                on_built()
+            return stock_exit(self, *error)
+
+        replace(undo, kind, "__enter__", __enter__)
+        replace(undo, kind, "__exit__", __exit__)
+
+    patch(torch.enable_grad)
+    patch(torch.set_grad_enabled)

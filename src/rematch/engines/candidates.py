@@ -1,0 +1,128 @@
+"""Which Functions may recompute, and which of the modules that they are given they may call."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from types import FunctionType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from rematch._support.origin import Origin, of_file
+from rematch._torch.modules import children
+from rematch.engines import dialects
+from rematch.engines.traps import Door
+from rematch.state.search.code import mentions
+
+_TURNS_GRAD_ON = frozenset({"enable_grad", "set_grad_enabled", "vjp"})
+_CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+_DEEPEST = 3  # helpers behind helpers
+
+
+class Candidate:
+    """A Function whose backward is not torch's own. Its code says where to look, and its passes what is so."""
+
+    def __init__(self, cls: type) -> None:
+        self.dialect = dialects.of_function(cls)
+        self.names = _names([getattr(cls, "backward", None), getattr(cls, "vjp", None)], cls)
+        self.turns_grad_on = not _TURNS_GRAD_ON.isdisjoint(self.names)
+        self.idle: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # its backward does not call these again
+        self._names_for: dict[type, frozenset[str]] = {}
+
+    def names_for(self, module: nn.Module) -> frozenset[str]:
+        """What backward mentions, and those methods of the module that it may call, such as `backward_pass`."""
+        kind = type(module)
+        if kind not in self._names_for:
+            methods = [inspect.getattr_static(kind, name, None) for name in self.names - {"forward"}]
+            self._names_for[kind] = self.names | _names(methods, kind)
+        return self._names_for[kind]
+
+    def may_recompute(self, args: Sequence[Any]) -> bool:
+        """Gradients may also be turned on by a module's method, or by an object that recomputes for it."""
+        found = [self.names, *(self.names_for(one) for top in modules_among(args) for one in _members(top))]
+        helpers = {type(one) for one in args if not isinstance(one, nn.Module | Tensor)}
+        found += [_names(vars(kind).values(), kind) for kind in helpers]
+        return not all(map(_TURNS_GRAD_ON.isdisjoint, found))
+
+    def doors(self, modules: Sequence[nn.Module]) -> list[Door]:
+        """A forward may call what it was given, or its parts. A reversible one calls blocks in a list."""
+        doors = [
+            Door(one, "forward") for one in modules if not isinstance(one, nn.ModuleList | nn.ModuleDict)
+        ]
+        for member in (one for top in modules for one in _members(top)):
+            doors += [
+                Door(member),
+                *(Door(child) for child in children(member).values() if child is not None),
+            ]
+        return list({door.key: door for door in doors}.values())
+
+    def parts(self, module: nn.Module, is_flagged: bool) -> list[Door]:
+        """Those that backward may call in place of the whole: by name, or behind a wrapper that takes a flag."""
+        names = self.names_for(module)
+        named = [
+            one for name, one in children(module).items() if one is not None and (is_flagged or name in names)
+        ]
+        return [Door(member) for one in named for member in _members(one)]
+
+
+# None for an ordinary Function.
+known: weakref.WeakKeyDictionary[type, Candidate | None] = weakref.WeakKeyDictionary()
+
+
+def judge(cls: Any, args: Sequence[Any]) -> Candidate | None:
+    """At a Function's first call. The safety net speaks up for one that is misjudged."""
+    known[cls] = None
+    with suppress(Exception):
+        if _is_programs(inspect.unwrap(cls.forward)) and (found := Candidate(cls)).may_recompute(args):
+            known[cls] = found
+    return known[cls]
+
+
+def suspect(cls: Any) -> None:
+    """Its backward has been seen to build a graph, whatever its code seemed to say."""
+    if known.get(cls) is None and _is_programs(inspect.unwrap(cls.forward)):
+        known[cls] = Candidate(cls)
+
+
+def modules_among(args: Iterable[Any]) -> list[nn.Module]:
+    flat = (one for arg in args for one in (arg if type(arg) in (list, tuple) else [arg]))
+    return [one for one in flat if isinstance(one, nn.Module)]
+
+
+def _members(module: nn.Module) -> Iterator[nn.Module]:
+    """The module, and what it holds if it is a container."""
+    yield module
+    for child in children(module).values() if isinstance(module, _CONTAINERS) else ():
+        if child is not None:
+            yield from _members(child)
+
+
+def _is_programs(function: Any) -> bool:
+    return type(function) is FunctionType and of_file(function.__code__.co_filename) is not Origin.PLATFORM
+
+
+def _names(functions: Iterable[Any], owner: type) -> frozenset[str]:
+    found: set[str] = set()
+    for _ in range(_DEEPEST):
+        helpers: list[Any] = []
+        for function in functions:
+            function = getattr(function, "__func__", function)
+            if type(function) is not FunctionType:
+                continue
+            if "decorate_context" in function.__code__.co_name:  # as `@torch.enable_grad()` makes
+                cells = [cell.cell_contents for cell in function.__closure__ or ()]
+                found.update(type(getattr(one, "__self__", one)).__name__ for one in cells)
+            function = inspect.unwrap(function)
+            if _is_programs(function):
+                used = mentions(function.__code__)
+                outer = [function.__globals__.get(name) for name in used.globals]
+                holders = [*owner.__mro__, *(one for one in outer if isinstance(one, type | ModuleType))]
+                helpers += outer + [
+                    vars(one).get(name) for one in holders for name in used.names - {"forward"}
+                ]
+                found.update(used.names, used.globals)
+        functions = [one for one in helpers if one is not None]
+    return frozenset(found)

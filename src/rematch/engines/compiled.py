@@ -1,0 +1,152 @@
+"""Recomputation inside a compiled graph, by `checkpoint` or under `activation_memory_budget`.
+
+No pass can be run twice here. So the graph is read before it is split, and is made to save what its backward
+could not compute again: a random op's result, and a copy of an input that may change in the meantime.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from rematch._support.origin import Origin, of_file
+from rematch._torch import functions, graphs
+from rematch._torch import tensors as internals
+from rematch._torch.functions import Apply
+from rematch._torch.graphs import Cut, Node
+from rematch.engines.base import Current, Inspected, Policy, Redrawn, Reread, Unchecked
+from rematch.recompute import frames
+from rematch.recompute.digest import Digest, digest
+from rematch.report.finding import Location
+from rematch.state.kinds.copies import SMALL
+from rematch.state.search.code import mentions
+
+_OPAQUE = "a compiled backward runs it again, and rematch cannot tell whether it gives the same values"
+_DRAWS = frozenset(
+    {"rand", "randn", "rand_like", "randn_like", "randint", "randint_like", "randperm", "random", "dropout"}
+    | {
+        "bernoulli",
+        "bernoulli_",
+        "multinomial",
+        "normal",
+        "normal_",
+        "uniform_",
+        "exponential_",
+        "gumbel_softmax",
+    }
+)
+_WAITING_CALLS = 16  # For this many calls of a graph, its copied inputs are compared on an accelerator too.
+
+
+class _Copied(NamedTuple):
+    at: int  # among the graph's inputs
+    places: list[Location]
+
+
+class _Graph(NamedTuple):
+    inputs: int
+    copied: list[_Copied]
+    caller: frames.Stack
+    calls: Iterator[int]
+
+
+def install(undo: ExitStack, current: Current) -> None:
+    watched: dict[int | None, _Graph] = {}
+
+    def on_cut(cut: Cut) -> bool:
+        policy = current(while_tracing=True)
+        return policy is not None and policy.shield(inspect, policy, cut) is not False
+
+    def inspect(policy: Policy, cut: Cut) -> bool:
+        caller, is_asked = frames.stack(within_region=False), bool(cut.regions) or cut.budget < 1
+        has_redrawn, copied = _save_draws(policy, cut, caller, is_asked), _save_copies(cut, is_asked)
+        if is_asked:
+            policy.tell(Inspected(cut.regions))
+        if copied and (number := graphs.graph_being_cut()) is not None:
+            if not watched:
+                functions.intercept_apply(undo, on_apply)
+            watched[number] = _Graph(len(cut.inputs()), copied, caller, itertools.count())
+        return is_asked or has_redrawn or bool(copied)
+
+    def on_apply(apply: Apply, cls: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        graph = watched.get(graphs.graph_of(cls))
+        policy = current() if graph is not None and graph.inputs == len(args) else None
+        if graph is None or policy is None:
+            return apply(*args, **kwargs)
+        before = policy.shield(_digests, graph, args)
+        output = apply(*args, **kwargs)
+        if before and (node := functions.node_behind(output, cls)) is not None:
+            seen = [(args[one.at], internals.version(args[one.at]), one, values) for one, values in before]
+            node.register_prehook(lambda _: policy.shield(_compare, policy, graph, seen))
+        return output
+
+    graphs.watch_cuts(undo, on_cut)
+
+
+def _save_draws(policy: Policy, cut: Cut, caller: frames.Stack, is_asked: bool) -> bool:
+    """The latest first, since a saved result spares the ops before it."""
+    has_saved = False
+    while node := next(filter(partial(_draws_anew, cut), reversed(cut.recomputed())), None):
+        count = len(cut.saved)
+        cut.save_results(node)
+        if len(cut.saved) == count:
+            raise RuntimeError(f"the result of {node.target} cannot be saved")
+        name, has_saved = graphs.op_name(node), True
+        policy.tell(
+            Redrawn(name, _places(node, "drawn here"), caller, cut.budget < 1, graphs.is_random(node))
+        )
+    for node in filter(graphs.is_custom, cut.recomputed() if is_asked else ()):
+        if not graphs.is_random(node):
+            places = _places(node, "called here") or frames.places(
+                caller, "the compiled function is called here"
+            )
+            policy.tell(Unchecked(f"the custom op `{graphs.op_name(node)}`", _OPAQUE, places))
+    return has_saved
+
+
+def _draws_anew(cut: Cut, node: Node) -> bool:
+    """torch replays its generator only for an op that is marked as random, and lies inside `checkpoint`."""
+    if graphs.is_random(node):
+        return not cut.is_tagged(node)
+    code = getattr(graphs.python_of(node), "__code__", None) if graphs.is_custom(node) else None
+    return code is not None and not _DRAWS.isdisjoint((*mentions(code).names, *mentions(code).globals))
+
+
+def _save_copies(cut: Cut, is_asked: bool) -> list[_Copied]:
+    """Of inputs that the graph itself writes, and of small ones that the script could write before backward."""
+    recomputed, copied = set(cut.recomputed()), []
+    for at, source in enumerate(cut.inputs()):
+        value = source.meta.get("val")
+        if not isinstance(value, Tensor) or value.requires_grad:
+            continue
+        readers = [one for one in source.users if one in recomputed and not graphs.only_updates(one, source)]
+        is_small = type(size := value.numel()) is int and size * value.element_size() <= SMALL
+        if readers and (
+            graphs.is_written(source) or (is_asked and is_small and not graphs.is_parameter(source))
+        ):
+            copied.append(_Copied(at, _places(readers[0], "read here")))
+            cut.save_copy(source, readers)
+    return copied
+
+
+def _digests(graph: _Graph, args: Sequence[Any]) -> list[tuple[_Copied, Digest]]:
+    may_wait = next(graph.calls) < _WAITING_CALLS
+    return [(one, digest(args[one.at])) for one in graph.copied if may_wait or args[one.at].is_cpu]
+
+
+def _compare(policy: Policy, graph: _Graph, seen: list[tuple[Tensor, int, _Copied, Digest]]) -> None:
+    """The copy is the repair. This only finds out whether it was needed, so that the user can be told."""
+    for tensor, version, copied, values in seen:
+        if not digest(tensor).matches(values):
+            policy.tell(Reread(tensor, copied.places, graph.caller, internals.version(tensor) != version))
+
+
+def _places(node: Node, label: str) -> list[Location]:
+    lines = [one for one in graphs.source_lines(node) if of_file(one[0]) is not Origin.PLATFORM]
+    lines.sort(key=lambda one: of_file(one[0]))
+    return [Location(file, line, label, name.replace("<module>", "")) for file, line, name in lines[:1]]
