@@ -43,6 +43,8 @@ def verdict(result: Trial) -> str:
         return "FAILED REPAIR"
     if not result.report.regions_checked:
         return "NOTHING CHECKED"
+    if any(one.cause in ("ineffective", "uncovered") for one in result.report.findings):
+        return "FALSE NOTE"
     if result.stock:
         return "true alarm, repaired" if result.report.errors else "MISSED"
     return "FALSE ALARM" if result.report.errors else "healthy"

@@ -1,27 +1,31 @@
 """What `rematch run` and `rematch explain` cost, beside stock checkpointing, on a transformers Llama.
 
-python benchmarks/overhead.py [--device cuda] [--only time memory depth drift scale]
+python benchmarks/overhead.py [--device cuda] [--only time memory depth drift scale routing engines]
+python benchmarks/overhead.py --only launches   # on the simulated accelerator, which needs a process of its own
 """
 
 import argparse
 import contextlib
 import gc
+import os
 import statistics
+import sys
 import time
+import timeit
 import tracemalloc
 
 import psutil
 import torch
 from torch.utils.checkpoint import checkpoint
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, MixtralConfig, MixtralForCausalLM
 
 import rematch
-from harness import machine, peak_bytes, steady_allocator
+from harness import machine, peak_bytes, side_by_side, steady_allocator
 
-SAMPLING_PERIOD = 100  # At the default rate each region is checked once in this many calls.
+SAMPLING_PERIOD = 100  # At the default rate each region is checked in full once in this many calls.
 
 
-def trainer(width, batch, length, device, layers=6):
+def trainer(width, batch, length, device, layers=6, engine=None, waits=True):
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=256,
@@ -33,12 +37,14 @@ def trainer(width, batch, length, device, layers=6):
     )
     model = LlamaForCausalLM(config).to(device).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
+    if engine is not None:
+        model._set_gradient_checkpointing(True, engine)
     tokens = torch.randint(256, (batch, length), device=device)
 
     def step():  # No optimizer: it would only dilute the ratios.
         model(input_ids=tokens, labels=tokens).loss.backward()
         model.zero_grad()
-        if device != "cpu":
+        if device != "cpu" and waits:
             torch.accelerator.synchronize()
 
     return step
@@ -62,7 +68,7 @@ def past_first_calls(step):
     return step
 
 
-def paired(step, contexts, rounds, inner):
+def paired(step, contexts, rounds, inner, warm_up=1):
     """Median ratio to stock over rounds. Each contender warms its caches before its steps are timed."""
     clock = time.process_time if not torch.cuda.is_initialized() else time.perf_counter
     ratios = {name: [] for name in contexts}
@@ -71,7 +77,8 @@ def paired(step, contexts, rounds, inner):
         seconds = {}
         for name, context in {"stock": contextlib.nullcontext, **contexts}.items():
             with context():
-                step()
+                for _ in range(warm_up):
+                    step()
                 start = clock()
                 for _ in range(inner):
                     step()
@@ -87,15 +94,17 @@ def step_time(device):
     result = paired(small, {"run": rematch.enabled}, 15, SAMPLING_PERIOD)
     print(f"step time, width 32, 1 x 8 tokens: run {result['run'][0]:.3f}x")
     large = past_first_calls(trainer(256, 4, 256, device))
-    result = paired(
-        large, {"unchecked": at_rate(0), "checked": at_rate(1), "explain": rematch.explain}, 15, 1
-    )
-    unchecked, checked = result["unchecked"][0], result["checked"][0]
-    sampled = unchecked + (checked - unchecked) / SAMPLING_PERIOD
-    print(
-        f"step time, width 256, 4 x 256 tokens: run {sampled:.3f}x ({unchecked:.3f}x unchecked, {checked:.3f}x checked)"
-    )
-    print(f"step time, width 256, 4 x 256 tokens: explain {result['explain'][0]:.3f}x")
+    print(f"step time, width 256, 4 x 256 tokens: run {sampled(large)}")
+    explain = paired(large, {"explain": rematch.explain}, 11, 2, warm_up=2)["explain"][0]
+    print(f"step time, width 256, 4 x 256 tokens: explain {explain:.3f}x")
+
+
+def sampled(step):
+    """At the default rate: a step that is checked in full, weighed against 99 that have witnesses."""
+    result = paired(step, {"witnessed": at_rate(0), "in full": at_rate(1)}, 21, 1)
+    witnessed, in_full = result["witnessed"][0], result["in full"][0]
+    mean = witnessed + (in_full - witnessed) / SAMPLING_PERIOD
+    return f"{mean:.3f}x ({witnessed:.3f}x with witnesses, {in_full:.3f}x in full)"
 
 
 def memory(device):
@@ -112,8 +121,8 @@ def memory(device):
 
     stock = peak(contextlib.nullcontext)
     for name, context in {
-        "run, unchecked": at_rate(0),
-        "run, checked": at_rate(1),
+        "run, with witnesses": at_rate(0),
+        "run, in full": at_rate(1),
         "explain": rematch.explain,
     }.items():
         print(f"peak memory, width 256, 4 x 256 tokens: {name} {peak(context) / stock:.3f}x")
@@ -123,7 +132,9 @@ def depth(device):
     for layers in (6, 60):
         step = past_first_calls(trainer(32, 1, 8, device, layers))
         ratio, extra = paired(step, {"run": at_rate(0)}, 21, 120 // layers)["run"]
-        print(f"cost per unchecked region, {layers} layers: {extra / layers * 1e6:.0f} us ({ratio:.3f}x)")
+        print(
+            f"cost per region with witnesses, {layers} layers: {extra / layers * 1e6:.0f} us ({ratio:.3f}x)"
+        )
 
 
 def drift(device):
@@ -164,11 +175,132 @@ def scale(device):
         )
 
 
+class LastBits(torch.nn.Module):
+    """Stands for atomic adds: each pass adds noise of its own to the last bits of the router's input."""
+
+    def __init__(self, router):
+        super().__init__()
+        self.router, self.noise = router, rematch.exclude(torch.Generator().manual_seed(0))
+        self.is_noisy = rematch.exclude([True])
+
+    def forward(self, x):
+        is_recomputing = torch._C._current_graph_task_id() >= 0 and self.is_noisy[0]
+        return self.router(x * (1 + 1e-6 * is_recomputing * torch.randn(x.shape, generator=self.noise)))
+
+
+def routing(device):
+    """A Mixtral whose experts start as near copies, as in upcycling, so that many tokens lie on a tie."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
+    config = MixtralConfig(vocab_size=256, num_key_value_heads=4, use_cache=False, **sizes)
+    model, tokens = MixtralForCausalLM(config).train(), torch.randint(256, (4, 128))
+    for layer in model.model.layers:
+        weight = layer.mlp.gate.weight.data
+        weight.copy_(weight[0] + 1e-4 * weight)
+        layer.mlp.gate = LastBits(layer.mlp.gate)
+
+    def step(is_noisy=True):
+        for layer in model.model.layers:
+            layer.mlp.gate.is_noisy[0] = is_noisy
+        model.zero_grad()
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        return [one.grad for one in model.parameters()]
+
+    def error(found):
+        return max(((a - b).norm() / b.norm()).item() for a, b in zip(found, expected, strict=True))
+
+    expected = step()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    try:
+        print(f"Mixtral with noise: stock's gradients are off by {error(step()):.1e}")
+    except torch.utils.checkpoint.CheckpointError:
+        print("Mixtral with noise: stock raises CheckpointError")
+    with rematch.enabled():
+        print(f"Mixtral with noise: run's gradients are off by {max(error(step()) for _ in range(5)):.1e}")
+        peak = peak_bytes(step)
+    seconds = side_by_side(
+        {
+            "stock": under(contextlib.nullcontext, lambda: step(False), 5),
+            "run": under(rematch.enabled, step, 5),
+        },
+        15,
+    )
+    ratios = f"time {seconds['run'] / seconds['stock']:.3f}x, peak memory {peak / peak_bytes(lambda: step(False)):.3f}x"
+    print(f"Mixtral with noise, run against stock without noise: {ratios}")
+
+
+def engines(device):
+    """The same Llama, each layer under DeepSpeed's or Megatron's checkpoint."""
+    sys.path.append(os.path.join(sys.prefix, "engines"))
+    os.environ.setdefault("DS_ACCELERATOR", device)
+    import deepspeed
+    from megatron.core.tensor_parallel import random as megatron
+
+    if device == "cpu":  # Megatron reads and writes the GPU's generator.
+        megatron._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
+        megatron._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+    for name, engine in {
+        "DeepSpeed": lambda function, *args: deepspeed.checkpointing.checkpoint(function, *args),
+        "Megatron": lambda function, *args: megatron.checkpoint(function, False, *args),
+    }.items():
+        step = past_first_calls(trainer(256, 4, 256, device, engine=engine))
+        print(f"step time under {name}'s checkpoint, width 256, 4 x 256 tokens: run {sampled(step)}")
+    for name, context in {"stock": contextlib.nullcontext, "run": rematch.enabled}.items():
+        with context():
+            x = torch.ones(1, requires_grad=True)
+            seconds = min(
+                timeit.repeat(lambda x=x: Double.apply(x), number=5000, repeat=15, timer=time.process_time)
+            )
+        print(f"an ordinary Function, {name}: {seconds / 5000 * 1e6:.2f} us")
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+def launches(_):
+    sys.path.insert(0, os.path.join(os.path.dirname(__file__), "..", "tests"))
+    import simulated
+
+    simulated.load()
+    for width, length in ((32, 8), (256, 256)):
+        forward_and_backward = trainer(width, 1, length, "sim", waits=False)
+        optimizer = torch.optim.SGD(
+            [torch.zeros(1, requires_grad=True)]
+        )  # `run` reads its verdicts at its step.
+        counts = {}
+        for name, context in {
+            "stock": contextlib.nullcontext,
+            "run": at_rate(0),
+            "run, in full": at_rate(1),
+            "explain": rematch.explain,
+        }.items():
+            with context():
+                for _ in range(5):
+                    before = simulated.launches(), simulated.waits()
+                    forward_and_backward()
+                    optimizer.step()
+                counts[name] = simulated.launches() - before[0], simulated.waits() - before[1]
+        stock = counts.pop("stock")
+        print(f"width {width}: stock launches {stock[0]} kernels a step and waits {stock[1]} times")
+        for name, (launched, waited) in counts.items():
+            print(
+                f"    {name} adds {(launched - stock[0]) / 6:.1f} launches a region, and {waited - stock[1]} waits a step"
+            )
+
+
 def main():
     parts = {"time": step_time, "memory": memory, "depth": depth, "drift": drift, "scale": scale}
+    parts |= {"routing": routing, "engines": engines, "launches": launches}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts)[:-1])
     args = parser.parse_args()
     steady_allocator()
     torch.set_num_threads(1)

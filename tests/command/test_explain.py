@@ -42,7 +42,8 @@ def test_a_fault_is_reported_and_the_script_is_ended_without_its_handlers(desk):
 
     report = desk.json("le rapport é.json")
     (finding,) = report.pop("findings")
-    counts = {"regions_checked": 4, "regions_skipped": 0, "steps": 2}
+    counts = {"regions_checked": 4, "regions_skipped": 0, "steps": 2, "graphs_checked": 0}
+    assert [site["calls"] for site in report.pop("sites")] == [1, 1]
     assert report == {"schema": 1, **counts, "ranks": [0], "exit_status": 1}
     expected = {
         "severity": "error",
@@ -134,7 +135,7 @@ def test_where_every_region_is_skipped_it_says_that_nothing_was_checked(desk):
         block = job.Block().up
         def region(x):
             return torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
-        torch.compile(region, backend="aot_eager", fullgraph=True)(torch.ones(4)).sum().backward()
+        torch.func.vmap(region)(torch.ones(2, 4))
     """
     assert "nothing was checked" in desk.rematch("explain", *JSON, desk.write("train.py", script), status=0)
     assert (desk.json()["regions_checked"], desk.json()["regions_skipped"]) == (0, 1)

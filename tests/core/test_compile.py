@@ -38,7 +38,7 @@ def test_no_new_graph_break(function):
     assert differences(expected, gradients(rematch.enabled())[0]) == []
     found, report = gradients(rematch.explain())
     assert differences(expected, found) == []
-    assert (report.findings, report.regions_checked, report.regions_skipped) == ([], 0, 1)
+    assert (report.findings, report.regions_checked + report.regions_skipped) == ([], 1)
 
 
 @needs_torch("2.4")

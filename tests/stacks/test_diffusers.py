@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from core.parts import source_of
 from trials import train, trial
 
 diffusers = pytest.importorskip("diffusers")
@@ -44,7 +45,9 @@ def test_lora_scale_is_taken_back_before_the_recomputation():
         model.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q", "to_v"], init_lora_weights=False))
         return fit(model, partial(denoising, cross_attention_kwargs={"scale": 0.5}), checkpointed)
 
-    trial(run).assert_repaired("gradient", "module-state", "scaling")
+    finding = trial(run).assert_repaired("gradient", "module-state", "scaling")
+    assert "before the call" in finding.headline and "call backward" not in finding.fix
+    assert "unscale_lora_layers" in source_of(finding, "changed here")
 
 
 def test_unet_is_healthy():

@@ -1,7 +1,7 @@
 """What autograd is doing just now, and how its graph hangs together."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
 import torch
@@ -64,3 +64,32 @@ def nodes_from(roots: Iterable[Any], first: int = 0) -> Iterator[Any]:
 
 def leads_to_saved_tensors(node: Any) -> bool:
     return any(name.startswith("_raw_saved") for one in nodes_from([node]) for name in dir(one))
+
+
+def node_name(node: Any) -> str:
+    """As the author of the op would call it."""
+    if (cls := getattr(type(node), "_forward_cls", None)) is not None and cls.__name__.startswith(_GENERATED):
+        cells = (cell.cell_contents for cell in cls.forward.__closure__ or ())
+        op = next((one for one in cells if isinstance(one, torch._ops.OpOverload)), None)
+        plain = cls.__name__.removeprefix(_GENERATED).removesuffix("_default")
+        return f"{plain if op is None else op._schema.name} backward"
+    name = str(node.name()).replace("(anonymous namespace)::", "")
+    return name.removeprefix("torch::autograd::CppNode<").removesuffix(">") if "CppNode<" in name else name
+
+
+_GENERATED = "GeneratedBackwardFor_"
+TELLS_SAVED = hasattr(_C._autograd.SavedTensor, "unpack_hook")
+_saved_names: dict[type, list[str]] = {}
+
+
+def saved_by(node: Any) -> Iterator[torch.Tensor]:
+    """The tensors that a node holds itself, without those that a checkpoint or another hook has taken."""
+    kind = type(node)
+    if kind not in _saved_names:
+        _saved_names[kind] = [name for name in dir(kind) if name.startswith("_raw_saved_")]
+    for name in _saved_names[kind]:
+        with suppress(RuntimeError):  # They have been freed.
+            raw = getattr(node, name)
+            for one in raw if isinstance(raw, tuple) else (raw,):
+                if getattr(one, "unpack_hook", True) is None and isinstance(data := one.data, torch.Tensor):
+                    yield data

@@ -66,7 +66,7 @@ class FrameListener(Protocol):
     """What the hooks of one non-reentrant call report to."""
 
     def wrap_hooks(self, pack: Pack, unpack: Unpack) -> tuple[Pack, Unpack]: ...
-    def end_forward(self, completed: bool) -> None: ...
+    def end_forward(self, error: BaseException | None) -> None: ...
     def recompute(self, *args: Any) -> None: ...
 
 
@@ -122,7 +122,9 @@ def intercept_frames(undo: ExitStack, on_frame: Callable[[Frame], FrameListener 
         def __exit__(self, *error: Any) -> None:
             super().__exit__(*error)
             if self.listener is not None:
-                self.listener.end_forward(error[0] is None)
+                # Some releases close the generator, and do not throw the function's error into it.
+                is_closed = isinstance(error[1], GeneratorExit)
+                self.listener.end_forward((is_closed and error[1].__context__) or error[1])
 
     replace(undo, _stock, "_checkpoint_hook", ListenedHooks)
 

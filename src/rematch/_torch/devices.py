@@ -1,7 +1,9 @@
 """Where an accelerator differs from the CPU. The rest of rematch asks here, and names no kind of device."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,6 +34,34 @@ def default_generator() -> torch.Generator | None:
 def wait() -> None:
     if (module := accelerator()) is not None:
         module.synchronize()
+
+
+def stopwatch() -> Callable[[], Callable[[], float]]:
+    """Start timing. Calling the result stops it, and gives a function for the seconds, which may wait."""
+    event = getattr(accelerator(), "Event", None)
+    if event is None:
+        start = time.perf_counter()
+        return lambda: partial(float, time.perf_counter() - start)
+    first, second = event(enable_timing=True), event(enable_timing=True)
+    first.record()
+
+    def read() -> float:
+        second.synchronize()
+        return float(first.elapsed_time(second)) / 1000
+
+    def stop() -> Callable[[], float]:
+        second.record()
+        return read
+
+    return stop
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """The CPU's allocator raises a plain RuntimeError."""
+    is_cpus = (
+        isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error) and "memory" in str(error)
+    )
+    return is_cpus or isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
 
 
 def bytes_in_use(device: torch.device) -> int:

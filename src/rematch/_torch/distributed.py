@@ -1,9 +1,12 @@
 """What the process groups are doing just now."""
 
 import os
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
@@ -11,6 +14,12 @@ from rematch._support.patching import replace
 
 _world = dist.distributed_c10d._world if dist.is_available() else None
 _transfers = 0
+_EVEN_COLLECTIVES = {
+    "allreduce": "all_reduce",
+    "broadcast": "broadcast",
+    **dict.fromkeys(("_allgather_base", "all_gather_single"), "all_gather"),
+    **dict.fromkeys(("_reduce_scatter_base", "reduce_scatter_single"), "reduce_scatter"),
+}
 
 
 def is_distributed() -> bool:
@@ -24,16 +33,23 @@ def rank() -> int:
     return int(given) if given.isdigit() else 0
 
 
-def collectives_issued() -> int:
-    """A number that grows with each collective, send or receive that this rank issues."""
-    total = _transfers
+Counts = tuple[tuple[str, int], ...]  # for each process group by its name, and for sends and receives
+
+
+def collectives_issued() -> Counts:
+    """Numbers that grow with each collective, send or receive that this rank issues."""
+    counts = [("", _transfers)]
     groups: Any = _world and _world.pg_map
     for group in list(groups) if groups and is_distributed() else ():
-        try:
-            total += group._get_sequence_number_for_group()
-        except (RuntimeError, AttributeError):
-            continue  # A backend that keeps no count: `is_collective` still guards experiments.
-    return total
+        with suppress(
+            RuntimeError, AttributeError
+        ):  # For a backend with no count, `is_collective` guards experiments.
+            counts.append((_name(group), group._get_sequence_number_for_group()))
+    return tuple(counts)
+
+
+def _name(group: Any) -> str:
+    return str(_world.pg_names.get(group, ""))  # type: ignore[union-attr]
 
 
 def count_transfers(undo: ExitStack) -> None:
@@ -49,6 +65,41 @@ def count_transfers(undo: ExitStack) -> None:
 
     for name in ("send", "recv", "recv_anysource") if dist.is_available() else ():
         replace(undo, dist.ProcessGroup, name, counting(getattr(dist.ProcessGroup, name)))
+
+
+def announce_collectives(
+    undo: ExitStack, is_wanted: Callable[[], bool], before: Callable[[str, str], None]
+) -> None:
+    """While `is_wanted()`, call `before(turn, what)` ahead of the collectives whose sizes all ranks share.
+
+    A turn is the same on all ranks of a group, or else on no two: it holds both torch's count and one kept here.
+    """
+    turns: Counter[int] = Counter()
+
+    def announcing(stock: Any, op: str) -> Any:
+        def collective(group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            turns[id(group)] += 1
+            if is_wanted() and (count := dict(collectives_issued()).get(_name(group))) is not None:
+                size = sum(one.nbytes for one in (tensors if isinstance(tensors, list) else [tensors]))
+                before(f"{_name(group)}/{count}/{turns[id(group)]}", f"{op} of {size} bytes")
+            return stock(group, tensors, *args, **kwargs)
+
+        return collective
+
+    for name, op in _EVEN_COLLECTIVES.items() if dist.is_available() else ():
+        if hasattr(dist.ProcessGroup, name):
+            replace(undo, dist.ProcessGroup, name, announcing(getattr(dist.ProcessGroup, name), op))
+
+
+def store() -> Any:
+    """The key-value store through which the ranks found each other. Using it is no collective."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def unawaited() -> int:
+    """How many functional collectives nobody has waited for. Each holds its result."""
+    read = getattr(getattr(torch._C, "_distributed_c10d", None), "_get_work_registry_size", None)
+    return 0 if read is None else int(read())
 
 
 def ddp_searches_for_unused_parameters() -> bool:

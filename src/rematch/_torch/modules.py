@@ -23,6 +23,7 @@ CALL_CODE = nn.Module._call_impl.__code__
 # The children in which wrappers hold the user's module. The last three are Fabric's and torch.compile's.
 CHECKPOINT_WRAPPED, FSDP_WRAPPED = "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
 WRAPPED = (CHECKPOINT_WRAPPED, FSDP_WRAPPED, "_forward_module", "_original_module", "_orig_mod")
+WRAPPER_MODULE = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 _SCRIPTED = tuple(  # Later releases are removing TorchScript.
     getattr(owner, name)
     for owner, name in ((torch._C, "ScriptFunction"), (torch._C, "ScriptMethod"), (torch.jit, "ScriptModule"))

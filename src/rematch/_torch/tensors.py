@@ -78,3 +78,8 @@ def gathered_shape(tensor: Tensor) -> torch.Size:
 
 def is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+
+
+def gradient_hooks(tensor: Tensor) -> list[dict[int, Any]]:
+    """Those that see the gradient before it is accumulated, and those that see the tensor afterwards."""
+    return list(filter(None, (tensor._backward_hooks, getattr(tensor, "_post_accumulate_grad_hooks", None))))

@@ -105,9 +105,14 @@ def _ending(outcome: Outcome) -> list[str]:
         lines.append(f"the script failed ({outcome.failure}), {blame}")
     elif not outcome.saw_torch:
         lines.append("no Python that rematch covers imported torch; it covers those of its own environment")
-    elif not (report.errors or report.regions_checked or report.regions_skipped):
+    elif not (report.findings or report.regions_checked or report.regions_skipped):
         later = "; if it starts later, raise --steps" if outcome.ended_by_rematch else ", and call backward"
         lines.append(f"turn checkpointing on, with the model in training mode{later}")
+    elif outcome.ended_by_rematch and report.regions_checked and not report.errors:
+        lines.append(
+            "ended the script there. A fault may start later, after a warm-up or when a schedule moves: "
+            "`--steps N` or `--steps all` looks further, and `rematch run` checks a whole run"
+        )
     elif outcome.ended_by_rematch:
         lines.append("ended the script there; `--steps N` or `--steps all` follows it further")
     return [f"rematch: {line}" for line in lines]

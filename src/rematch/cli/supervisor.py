@@ -201,4 +201,5 @@ def _gather(records: list[Record]) -> Report:
         sum(report.regions_skipped for report in reports),
         max((report.steps for report in reports), default=0),
         sum(report.graphs_checked for report in reports),
+        next((report.sites for report in reports if report.sites), []),
     )

@@ -7,17 +7,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-
-from rematch._torch import compiler
-from rematch.diagnosis import search
+from rematch._torch import compiler, devices
+from rematch.diagnosis import memory, search
 from rematch.diagnosis.causes import (
+    collective_order,
     compile,
     double_unpack,
+    ineffective,
     mutated_argument,
     mutated_saved_result,
     nondeterministic_op,
     randomness,
+    reentrant,
     uncovered,
     unknown,
 )
@@ -40,8 +41,6 @@ from rematch.recompute.site import Habit
 from rematch.report.finding import Finding, RecomputationError
 from rematch.state.change import Aspect, Change, Root
 from rematch.state.search.walk import Sighting
-
-_PASSED_ON = (torch.cuda.OutOfMemoryError, MemoryError, RecomputationError)
 
 
 class Examination(NamedTuple):
@@ -105,7 +104,7 @@ class Examiner:
         region, site = lab.region, lab.region.site
         findings = self._made(
             [
-                Lead(key_of(one.path), partial(mutated_argument.refused_input, lab, one))
+                Lead(key_of(region, one.path), partial(mutated_argument.refused_input, lab, one))
                 for one in region.refused_inputs
             ]
         )
@@ -130,15 +129,21 @@ class Examiner:
             (is_guess or is_off)
             and _is_altered(attempt.conditions)
             and not lab.has_communicated
-            and not isinstance(attempt.error, _PASSED_ON)
+            and not _is_passed_on(attempt.error)
         ):
             lab.discard(attempt)
             attempt = self._attempt(lab, STOCK)
         scratch = self._searcher.scratch
         if scratch.is_known(lab, attempt) or (lab.has_communicated and scratch.seems(lab, attempt)):
             lab.compare(attempt)
-        if isinstance(attempt.error, _PASSED_ON):
-            return Examination(None, error=lab.discard(attempt).error)
+        if _is_passed_on(attempt.error):
+            held = memory.held_by(region, lab.args, [box[0] for box in attempt.boxes])
+            error = lab.discard(attempt).error
+            if error is None or isinstance(error, RecomputationError):
+                return Examination(None, error=error)
+            return Examination(
+                None, ineffective.out_of_memory(region_name(region), whereabouts(region), held, error), error
+            )
         if attempt.difference.level > Level.ROUNDING and lab.has_communicated:
             return self._unrepeatable(lab, attempt, findings)
         if attempt.difference.level > Level.ROUNDING or self._may_hide_a_fault(lab, attempt, is_new):
@@ -199,6 +204,8 @@ class Examiner:
     def _investigate(self, lab: Lab, stock: Attempt, findings: list[Finding]) -> Examination:
         region, site = lab.region, lab.region.site
         try:
+            if stepped := reentrant.stepped_by_hook(lab):
+                return self._give_up(lab, stock, stepped)
             if not lab.scout():
                 return Examination(None, search.without_experiment(lab, stock), stock.error)
             is_slight = stock.difference.level is Level.ROUNDING
@@ -241,7 +248,8 @@ class Examiner:
 
     def _unrepeatable(self, lab: Lab, attempt: Attempt, findings: list[Finding]) -> Examination:
         lab.accept(attempt)
-        fault = next(iter(findings), None) or search.without_experiment(lab, attempt)
+        fault = collective_order.disputed(lab, attempt) or next(iter(findings), None)
+        fault = fault or search.without_experiment(lab, attempt)
         return Examination(attempt if attempt.error is None else None, fault, attempt.error)
 
     def _accept(self, lab: Lab, attempt: Attempt, findings: list[Finding]) -> Examination:
@@ -294,7 +302,7 @@ class Examiner:
         for change in changes:
             # Context variables differ in every GPU run, merely because backward has its own thread.
             if change.path.root is not Root.AMBIENT or change.path.aspect is not Aspect.VALUE:
-                self.audience.remark(key_of(change.path), partial(words, change))
+                self.audience.remark(key_of(region, change.path), partial(words, change))
 
     def note(self, region: Region, event: Event) -> Lead | None:
         """Tell of a fault that the engine has served. Return one that it could not."""
@@ -313,6 +321,10 @@ class Examiner:
                 self.audience,
             )
         return None
+
+
+def _is_passed_on(error: Exception | None) -> bool:
+    return isinstance(error, RecomputationError) or devices.is_out_of_memory(error)
 
 
 def _could_matter(lab: Lab, change: Change) -> bool:

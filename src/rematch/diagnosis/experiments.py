@@ -13,6 +13,7 @@ from rematch._torch.tensors import storage_id
 from rematch._torch.threadstate import Unobserved
 from rematch.diagnosis.op_trace import Communicates, OpTrace
 from rematch.diagnosis.writers import Writers, without_labels
+from rematch.recompute import frames, order
 from rematch.recompute.attempt import Around, Attempt, recompute
 from rematch.recompute.decisions import Playback, Use
 from rematch.recompute.difference import Comparison, Difference, Level, all_differing
@@ -23,6 +24,7 @@ from rematch.recompute.saved import Recorder, Saves
 from rematch.recompute.site import Habit
 from rematch.recompute.writes import undo, undo_after_backward
 from rematch.state.change import Aspect, Change, Label, Path, Root, same
+from rematch.state.kinds import detached
 from rematch.state.kinds.references import References
 from rematch.state.kinds.tensors import Tensors
 from rematch.state.search.walk import Sighting
@@ -42,11 +44,14 @@ class Lab:
         self.region, self.args, self.writers, self._wanted = region, args, writers, wanted
         self.expected = region.expected or Saves()
         self.everything, self.present = region.state.survey(wanted)
+        self._unseen = self.everything
+        if region.input_attributes:
+            lost = detached.lost(region.input_attributes, args)
+            self.everything = self.everything + [one for one in lost if region.state.mentions(one.path.step)]
         self.changes = [change for change in self.everything if change.restore is not None]
         self.tolerated = Level.ROUNDING
         self.compares = True  # False for inputs that the forward never had
         self.seconds = 0.0  # that the latest pass took
-        self._unseen = self.everything
         self._open: Attempt | None = None
         self._communicates = Sighting.ZERO3 in region.state.sighted  # ZeRO-3 loses track of a repeated pass.
         self._scouted: dict[tuple[bool, frozenset[int]], bool] = {}
@@ -121,9 +126,11 @@ class Lab:
         start = time.perf_counter()
         recompute(region, self.args, attempt, recorder, around, region.expected, isolate)
         self.seconds = time.perf_counter() - start
-        if attempt.communicated:
+        if attempt.communicated or isinstance(attempt.error, order.OutOfOrder):
             self._communicates = True
             region.site.habits.add(Habit.RECOMPUTATION_COMMUNICATES)
+            if region.checked:
+                order.publish(region.collectives, *attempt.collectives)
         # Without any of these only a reference can matter: one that early stop has left set.
         is_busy = restore or region.writes or region.checked or Habit.STOPS_HALF_DONE in region.site.habits
         if is_busy or not all(part.is_current() for part in self.present if type(part) is References):
@@ -258,6 +265,20 @@ class Lab:
             else:
                 self._scouted[key] = not is_risky
         return self._scouted[key]
+
+    def first_collective(self, conditions: Conditions) -> tuple[str, frames.Stack]:
+        """Its name and its lines, from a pass that is stopped short of it."""
+        error = None
+        if self.can_trace and Sighting.ZERO3 not in self.region.state.sighted:
+            lab = self.here()
+            error = lab.discard(
+                lab.attempt(self._unselective(conditions), None, OpTrace(detailed=False).watching)
+            ).error
+        if not isinstance(error, Communicates):
+            return "a collective", frames.Stack()
+        return str(error).replace("allreduce", "all_reduce").replace(
+            "allgather", "all_gather"
+        ), frames.raised_at(error)
 
     @property
     def can_trace(self) -> bool:

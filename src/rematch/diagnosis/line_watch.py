@@ -11,19 +11,14 @@ import threading
 import time
 import weakref
 from collections.abc import Hashable
-from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
-import torch.utils.checkpoint
-from torch import nn
-
 from rematch._support.origin import Origin, of_file
-from rematch._support.patching import replace
 from rematch._torch import compiler
-from rematch.diagnosis.describe import locate
 from rematch.recompute import frames
 from rematch.recompute.region import Region
+from rematch.state.change import Root
 
 # Checking may take this many seconds, and then this share of the time that passes.
 _ALLOWANCE, _SHARE = 2.0, 0.03
@@ -33,6 +28,8 @@ class LineWatch(threading.local):
     def __init__(self) -> None:
         self.waiting: list[tuple[weakref.ref[Region], set[Hashable]]] = []
         self.line: frames.Line | None = None
+        self.library_line: frames.Line | None = None  # set while a library's line is the one that is running
+        self.follows_libraries = True  # until the first backward, since their loops have many lines
         self.depth = 0
         self.started, self.spent = time.monotonic(), 0.0
 
@@ -50,12 +47,15 @@ class LineWatch(threading.local):
         # A debugger or a coverage tool may own the tracer.
         if self.depth or not self.waiting or sys.gettrace() is not None or not self._can_afford():
             return
-        self.line = None
+        self.line = self.library_line = None
         frame: FrameType | None = sys._getframe()
         while frame is not None:
-            if of_file(frame.f_code.co_filename) is Origin.USER:
+            origin = of_file(frame.f_code.co_filename)
+            if origin is Origin.USER:
                 frame.f_trace = self._on_event
                 self.line = self.line or frames.Line(frame.f_code, frame.f_lineno or 0)
+            elif origin is Origin.LIBRARY and self.line is None and self.follows_libraries:
+                frame.f_trace = self._on_library_event
             frame = frame.f_back
         sys.settrace(self._on_event)
 
@@ -67,6 +67,18 @@ class LineWatch(threading.local):
 
     def _can_afford(self) -> bool:
         return self.spent < _ALLOWANCE + _SHARE * (time.monotonic() - self.started)
+
+    def _on_library_event(self, frame: FrameType, event: str, _: Any) -> Any:
+        """For the frames between the user's call and the region. The latest region stands for all."""
+        latest = self.waiting[-1] if self.waiting and self.library_line is not None else None
+        if latest is not None and (region := latest[0]()) is not None and self._can_afford():
+            start = time.thread_time()
+            is_changed = any(one.path.group not in latest[1] for one in region.state.changes(ambient=False))
+            self.spent += time.thread_time() - start
+            if is_changed:
+                self._check(self.library_line)
+        self.library_line = frames.Line(frame.f_code, frame.f_lineno or 0) if event == "line" else None
+        return self._on_library_event
 
     def _on_event(self, frame: FrameType, event: str, _: Any) -> Any:
         if of_file(frame.f_code.co_filename) is not Origin.USER or compiler.is_compiling():
@@ -85,7 +97,7 @@ class LineWatch(threading.local):
             sys.settrace(None)
         return self._on_event
 
-    def _check(self) -> None:
+    def _check(self, library: frames.Line | None = None) -> None:
         start = time.thread_time()
         self.forget()
         for reference, known in self.waiting:
@@ -94,23 +106,6 @@ class LineWatch(threading.local):
                 if change.path.group not in known and self.line is not None:
                     known.add(change.path.group)
                     region.changed_at[change.path.group] = self.line  # type: ignore[union-attr]
+                    if library is not None and change.path.root is not Root.AMBIENT:
+                        region.changed_by[change.path.group] = library  # type: ignore[union-attr]
         self.spent += time.thread_time() - start
-
-
-def watch_switches(undo: ExitStack) -> None:
-    """Remember the lines behind each module attribute that turns checkpointing on."""
-    stock = nn.Module.__setattr__
-
-    def __setattr__(module: nn.Module, name: str, value: Any) -> None:
-        if not compiler.is_dynamo_tracing() and _turns_on(name, value):
-            locate.switched_on[id(module)] = (weakref.ref(module), frames.stack(within_region=False))
-        stock(module, name, value)
-
-    replace(undo, nn.Module, "__setattr__", __setattr__)
-    undo.callback(locate.switched_on.clear)
-
-
-def _turns_on(name: str, value: Any) -> bool:
-    if "checkpoint" in name:
-        return value is True or callable(value)
-    return value is torch.utils.checkpoint.checkpoint

@@ -85,7 +85,7 @@ class OpTrace:
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_collective(op):
-            raise Communicates
+            raise Communicates(getattr(op, "__name__", "collective").partition(".")[0].strip("_"))
         name = getattr(op, "__name__", str(op)).partition(".")[0]
         told = self.detailed and name not in _UNTOLD and len(self.ops) < MOST_OPS
         given = _flat([args, list(kwargs.values())]) if told else []

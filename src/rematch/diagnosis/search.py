@@ -190,7 +190,7 @@ def _verdict(lab: Lab, cure: Conditions, stock: Attempt) -> Verdict:
     for changes in lab.groups(cure.restore).values():
         faults.setdefault(_owner(changes[0].path), changes)
     leads = [
-        Lead(table.key_for(changes[0].path), partial(_blamed, lab, cure, changes))
+        Lead(table.key_for(lab.region, changes[0].path), partial(_blamed, lab, cure, changes))
         for changes in faults.values()
     ]
     if cure.to_end:

@@ -173,14 +173,18 @@ class Judge:
         region, path = probe.lab.region, write.path
         if fate is Fate.REPEAT:
             return Lead(
-                key_of(path), lambda: repeated_side_effect.repeated(region, write, probe.line(write)), True
+                key_of(region, path),
+                lambda: repeated_side_effect.repeated(region, write, probe.line(write)),
+                True,
             )
         if fate is Fate.HALF_DONE:
             return Lead(
-                key_of(path), lambda: early_stop.left_half_done(region, write, probe.line(write)), True
+                key_of(region, path),
+                lambda: early_stop.left_half_done(region, write, probe.line(write)),
+                True,
             )
         is_result = region.state.is_output(path) or (fate is Fate.RECORD and path.aspect is Aspect.BUFFER)
-        key = repeated_side_effect.overwritten_key(path) if region.checked and is_result else None
+        key = repeated_side_effect.overwritten_key(region, path) if region.checked and is_result else None
         if key is None or key in self._cleared or region.counterpart(write) is None:
             return None
         if digest(write.then).matches(digest(write.now)):

@@ -121,7 +121,8 @@ class Decider(Protocol):
     def begin(self, call: Call) -> Region | None:
         """The forward is about to start."""
 
-    def end_forward(self, region: Region, completed: bool, output: Any) -> None: ...
+    def end_forward(self, region: Region, output: Any, error: BaseException | None) -> None:
+        """`error` is on its way to the script."""
 
     def recompute(self, region: Region, args: Sequence[Any]) -> Attempt | Stop | None:
         """The pass that backward is to use."""
@@ -154,3 +155,16 @@ class Current(Protocol):
 
 
 Engine = Callable[[ExitStack, Current], None]
+
+
+def run_forward(policy: Policy, region: Region | None, forward: Callable[[], T]) -> T:
+    """For an engine that calls the function itself."""
+    if region is None:
+        return forward()
+    try:
+        output = forward()
+    except BaseException as error:
+        policy.end_forward(region, None, error)
+        raise
+    policy.end_forward(region, output, None)
+    return output

@@ -22,7 +22,7 @@ _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 _DEEPEST = 3  # helpers behind helpers
 
 
-class Candidate:
+class FunctionKind:
     """A Function whose backward is not torch's own. Its code says where to look, and its passes what is so."""
 
     def __init__(self, cls: type) -> None:
@@ -69,14 +69,14 @@ class Candidate:
 
 
 # None for an ordinary Function.
-known: weakref.WeakKeyDictionary[type, Candidate | None] = weakref.WeakKeyDictionary()
+known: weakref.WeakKeyDictionary[type, FunctionKind | None] = weakref.WeakKeyDictionary()
 
 
-def judge(cls: Any, args: Sequence[Any]) -> Candidate | None:
+def judge(cls: Any, args: Sequence[Any]) -> FunctionKind | None:
     """At a Function's first call. The safety net speaks up for one that is misjudged."""
     known[cls] = None
     with suppress(Exception):
-        if _is_programs(inspect.unwrap(cls.forward)) and (found := Candidate(cls)).may_recompute(args):
+        if _is_programs(inspect.unwrap(cls.forward)) and (found := FunctionKind(cls)).may_recompute(args):
             known[cls] = found
     return known[cls]
 
@@ -84,7 +84,7 @@ def judge(cls: Any, args: Sequence[Any]) -> Candidate | None:
 def suspect(cls: Any) -> None:
     """Its backward has been seen to build a graph, whatever its code seemed to say."""
     if known.get(cls) is None and _is_programs(inspect.unwrap(cls.forward)):
-        known[cls] = Candidate(cls)
+        known[cls] = FunctionKind(cls)
 
 
 def modules_among(args: Iterable[Any]) -> list[nn.Module]:

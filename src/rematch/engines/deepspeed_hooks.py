@@ -14,7 +14,7 @@ from torch import Tensor
 from rematch._support.patching import after_import, replace
 from rematch._torch import compiler, functions
 from rematch.engines import dialects, safety_net
-from rematch.engines.base import Current, Policy, go_on
+from rematch.engines.base import Current, Policy, go_on, run_forward
 from rematch.engines.foreign import ForeignCall
 from rematch.recompute.region import Region
 
@@ -58,7 +58,7 @@ def _followed(policy: Policy, function: Any) -> Callable[..., Any]:
     def forward(args: Sequence[Any], pack: Any, unpack: Any) -> Any:
         nonlocal region
         call = ForeignCall(function, args, {}, dialects.DEEPSPEED_HOOKS, True, None)
-        region, completed = policy.begin(call), False
+        region = policy.begin(call)
         if region is None:
             return function(*args)
         recorder = region.recorder
@@ -67,11 +67,10 @@ def _followed(policy: Policy, function: Any) -> Callable[..., Any]:
             recorder.try_add(tensor)
             return pack(tensor)
 
-        try:
+        def recorded() -> Any:
             with torch.autograd.graph.saved_tensors_hooks(recording_pack, unpack):
-                output, completed = call.run(args, None), True
-            return output
-        finally:
-            policy.end_forward(region, completed, None)
+                return call.run(args, None)
+
+        return run_forward(policy, region, recorded)
 
     return run

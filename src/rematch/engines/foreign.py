@@ -59,6 +59,9 @@ class ForeignCall(Call):
         with torch.no_grad() if self.is_without_grad else nullcontext(), context or nullcontext():
             return self.fn(*args[:split], **dict(zip(self._names, args[split:], strict=True)), **self.kwargs)
 
+    def run_plainly(self) -> Any:
+        return self.run(self.args, None)
+
     def when_done(self, action: Callable[[], object]) -> None:
         if self.actions is None:
             action()

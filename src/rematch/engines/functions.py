@@ -19,7 +19,7 @@ from rematch._torch import functions
 from rematch._torch.functions import Apply
 from rematch.engines import candidates, safety_net
 from rematch.engines.base import Current, Policy, Returned, go_on
-from rematch.engines.candidates import Candidate
+from rematch.engines.candidates import FunctionKind
 from rematch.engines.passes import Passes
 from rematch.engines.stand_ins import is_replaceable, stand_in
 from rematch.engines.traps import Door, Traps
@@ -48,7 +48,7 @@ def install(undo: ExitStack, current: Current) -> None:
 class _Application:
     """Catches the calls of one `apply`, in its forward and in its node's backward. That node owns it."""
 
-    def __init__(self, policy: Policy, cls: type, candidate: Candidate, args: Sequence[Any]) -> None:
+    def __init__(self, policy: Policy, cls: type, candidate: FunctionKind, args: Sequence[Any]) -> None:
         self.cls, self.candidate = cls, candidate
         self.passes = Passes(policy, candidate.dialect, args, sys._getframe(1))
         self.doors: dict[Hashable, Door] = {}  # those through which the forward made a region

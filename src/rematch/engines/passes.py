@@ -14,7 +14,7 @@ from torch import Tensor
 from rematch._torch import autograd, threadstate
 from rematch._torch.tensors import storage_id
 from rematch.engines import safety_net
-from rematch.engines.base import Policy, Stop, Unchecked, go_on
+from rematch.engines.base import Policy, Stop, Unchecked, go_on, run_forward
 from rematch.engines.foreign import ForeignCall
 from rematch.engines.traps import without_traps
 from rematch.recompute import frames
@@ -63,13 +63,8 @@ class Passes:
         if call is None:
             return fn(*args, **kwargs)
         call.actions, inputs = self._actions, call.args
-        region, completed, output = self.policy.begin(call), False, None
-        call.caller = None
-        try:
-            output, completed = call.run(inputs, None), True
-        finally:
-            if region is not None:
-                self.policy.end_forward(region, completed, output)
+        region, call.caller = self.policy.begin(call), None
+        output = run_forward(self.policy, region, partial(call.run, inputs, None))
         if region is not None:
             self.first_args, self._stack = inputs if not self.regions else (), region.stack
             self.regions.setdefault(key, []).append(region)

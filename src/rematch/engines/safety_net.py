@@ -58,7 +58,11 @@ def install(undo: ExitStack, current: Current) -> None:
         stack = frames.inside_backward()
         if stack.lines and (policy := current(while_tracing=True)) is not None:
             (place,) = frames.places(stack, "gradients are turned on here")
-            policy.tell(Unchecked(f"`{place.function}`", _WHY, [place]))
+            called = frames.stack(within_region=False) if stack.preferred[0].origin else frames.Stack()
+            users = [
+                one for one in frames.places(called, "backward is called here") if one.file != place.file
+            ]
+            policy.tell(Unchecked(f"`{place.function}`", _WHY, [*users, place]))
             if (cls := functions.class_of(autograd.current_node())) is not None:
                 policy.shield(candidates.suspect, cls)
 

@@ -132,8 +132,8 @@ class _Listener:
 
         return recording_pack, watched_unpack
 
-    def end_forward(self, completed: bool) -> None:
-        self.policy.end_forward(self.region, completed, None)
+    def end_forward(self, error: BaseException | None) -> None:
+        self.policy.end_forward(self.region, None, error)
 
     def recompute(self, *args: Any) -> None:
         region, frame, self._is_recomputing = self.region, self.frame, True

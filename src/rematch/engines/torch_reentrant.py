@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
 from rematch._torch import autograd, checkpointing, devices
 from rematch.engines import torch_frame
-from rematch.engines.base import Current, Policy, Recomputed, Returned, go_on
+from rematch.engines.base import Current, Policy, Recomputed, Returned, go_on, run_forward
 from rematch.recompute.call import Call, Traits
 from rematch.recompute.region import Region
 
@@ -95,13 +96,8 @@ def _as_written(policy: Policy, apply: Callable[..., Any], call: Call, args: Seq
 
     def forward(inputs: Sequence[Any]) -> Any:
         nonlocal region
-        region, completed, output = policy.begin(call), False, None
-        try:
-            output, completed = call.fn(*inputs), True
-            return output
-        finally:
-            if region is not None:
-                policy.end_forward(region, completed, output)
+        region = policy.begin(call)
+        return run_forward(policy, region, partial(call.fn, *inputs))
 
     output = apply(run, call.traits.replays_rng, *args)
     run.region = region  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ from rematch._torch import checkpointing, compiler, devices, distributed, thread
 from rematch.engines import compiled, deepspeed_hooks, functions, safety_net, torch_frame, torch_reentrant
 from rematch.engines.base import Decider, Engine, Event, News, Stop, Unchecked
 from rematch.engines.traps import without_traps
-from rematch.recompute import decisions, frames
+from rematch.recompute import decisions, frames, order
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.call import Call
 from rematch.recompute.region import Region
@@ -61,8 +61,8 @@ class Guarded:
     def begin(self, call: Call) -> Region | None:
         return self._ask(None, self.handler.begin, call)
 
-    def end_forward(self, region: Region, completed: bool, output: Any) -> None:
-        self._ask(region, self.handler.end_forward, region, completed, output)
+    def end_forward(self, region: Region, output: Any, error: BaseException | None) -> None:
+        self._ask(region, self.handler.end_forward, region, output, error)
 
     def recompute(self, region: Region, args: Sequence[Any]) -> Attempt | Stop | None:
         if Habit.UNCOVERED in region.site.habits:
@@ -138,6 +138,7 @@ def _hold_patches(change: int) -> None:
                 install_engine(_patches, _for_engine)
             compiler.hide_from_dynamo(_patches)
             distributed.count_transfers(_patches)
+            order.install(_patches)
             decisions.start()
         _users += change
         if _users == 0:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from rematch._torch import devices
 from rematch._torch.threadstate import Unobserved
 from rematch.diagnosis.causes.reentrant import can_convert
 from rematch.diagnosis.tripwires import lacks_input_with_grad, leaving
@@ -67,7 +68,7 @@ class Converter:
         )
 
     def revokes(self, region: Region, output: Any, error: Exception | None) -> bool:
-        if isinstance(error, torch.cuda.OutOfMemoryError | RecomputationError):
+        if isinstance(error, RecomputationError) or devices.is_out_of_memory(error):
             return False
         if error is None and not self._leans_on_ctx(region, output):
             return False

@@ -9,13 +9,17 @@ from typing import Any
 
 from torch import Tensor
 
-from rematch._torch import autograd, distributed
+from rematch._torch import autograd, devices, distributed
 from rematch._torch.threadstate import Unobserved
+from rematch.diagnosis import memory
+from rematch.diagnosis.causes import incompatible_op, ineffective
+from rematch.diagnosis.describe.evidence import region_name, whereabouts
 from rematch.diagnosis.examiner import Examiner
 from rematch.policies.sampling import Sampler
 from rematch.recompute.call import Call
 from rematch.recompute.region import Region, running
 from rematch.recompute.site import Habit, Site, Sites
+from rematch.report.finding import Finding
 from rematch.state import observer
 from rematch.state.capture import State
 from rematch.state.change import Path, Root
@@ -90,14 +94,26 @@ class Regions:
             if state.search is not None:
                 let_go(state.search)
 
-    def end_forward(self, region: Region, completed: bool, output: Any) -> None:
+    def end_forward(self, region: Region, output: Any, error: BaseException | None) -> Finding | None:
+        """The finding for `error`, if checkpointing is behind it."""
+        held = None
         try:
             region.in_forward = False
-            if completed:
+            if error is None:
                 self.examiner.take_stock(region, output)
                 self._let_go()
+            elif devices.is_out_of_memory(error):
+                held = memory.held_by(region, region.call.args, region.recorder.tensors)
         finally:
             region.close_forward()
+        if held is not None and error is not None:
+            return ineffective.out_of_memory(region_name(region), whereabouts(region), held, error)
+        # A converted call is taken back, and fails again as it was written.
+        return (
+            None
+            if error is None or region.call.traits.is_converted
+            else incompatible_op.raised(region, error)
+        )
 
     def note_recomputation(self, region: Region) -> None:
         if region.in_forward:

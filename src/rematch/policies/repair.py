@@ -9,7 +9,7 @@ from typing import Any, Protocol, final
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from rematch._torch import autograd, checkpointing, compiler, distributed
+from rematch._torch import autograd, checkpointing, compiler, devices, distributed
 from rematch.diagnosis.causes import reentrant, uncovered, unknown
 from rematch.diagnosis.describe.evidence import whereabouts
 from rematch.diagnosis.examiner import Examiner
@@ -26,7 +26,7 @@ from rematch.recompute.call import Call
 from rematch.recompute.difference import Difference, Level
 from rematch.recompute.region import Region
 from rematch.recompute.site import Habit, Site
-from rematch.report.finding import Cause, Finding, RecomputationError
+from rematch.report.finding import Cause, Finding, RecomputationError, attach
 
 
 class Reporter(Audience, Protocol):
@@ -68,8 +68,9 @@ class Repair:
             site.habits.add(Habit.UNCOVERED)
             raise
 
-    def end_forward(self, region: Region, completed: bool, output: Any) -> None:
-        self._regions.end_forward(region, completed, output)
+    def end_forward(self, region: Region, output: Any, error: BaseException | None) -> None:
+        if (finding := self._regions.end_forward(region, output, error)) is not None and error is not None:
+            attach(error, finding)
 
     def converts(self, call: Call) -> bool:
         return self._converter.converts(call, *self._regions.find(call))
@@ -119,6 +120,8 @@ class Repair:
             if region.checked and not region.call.traits.is_converted:
                 reentrant.watch_as_written(region, event, self._examiner.writers, self._lost)
             elif region.checked and self.reporter.wants(Lead(reentrant.KEY, lambda: None)):
+                if words := reentrant.changed_by_conversion(region, event.args):
+                    self.reporter.remark(words.partition("`")[0], lambda: words)
                 reentrant.watch_converted(
                     region, event.args, event.output, lambda lead: follow(lead, self.reporter)
                 )
@@ -182,11 +185,13 @@ class Repair:
             self.reporter.stopped(error.finding, is_raised=False)
 
     def _lost(self, lead: Lead) -> None:
-        if (finding := lead.make()) is not None:
+        if (finding := lead.make()) is not None and finding.severity == "error":
             go_on(self._stop(finding, None))
 
     def _stop(self, finding: Finding, error: Exception | None) -> Stop:
         finding.ranks, finding.repaired_by_run = [distributed.rank()], False
+        if error is not None and devices.is_out_of_memory(error):
+            return Stop(attach(error, finding))
         # The program may know how to handle an exception of its own, if rematch has nothing to add.
         is_programs = finding.cause == Cause.UNKNOWN and not isinstance(error, checkpointing.CheckpointError)
         self.reporter.stopped(finding, is_raised=error is None or not is_programs)

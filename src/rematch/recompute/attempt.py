@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rematch._torch import checkpointing, distributed, modules
+from rematch._torch import autograd, checkpointing, devices, distributed, modules
+from rematch._torch.distributed import Counts
 from rematch._torch.tensors import is_zero3
 from rematch.recompute import decisions
 from rematch.recompute.decisions import Playback
@@ -34,13 +35,19 @@ class Attempt:
     output: Any = None
     error: Exception | None = None  # what the function raised
     saves: Saves = field(default_factory=Saves)
-    communicated: bool = False
+    collectives: tuple[Counts, Counts] = ((), ())  # as counted before it and after it
+    seconds: Callable[[], float] | None = None  # that the function took; asking waits for the device
     writes: list[Change] = field(default_factory=list)  # how it left the state, against how it found it
     difference: Difference = field(default_factory=Difference)
     unread: Comparison | None = (
         None  # set where the values are still on the device, so `difference` is partial
     )
     playback: Playback | None = None
+    first_node: int = field(default_factory=autograd.nodes_made)
+
+    @property
+    def communicated(self) -> bool:
+        return self.collectives[0] != self.collectives[1]
 
     def release(self) -> None:
         """Free the activations, and keep only what was learned."""
@@ -90,12 +97,14 @@ def recompute(
             _NOTHING if torch.is_grad_enabled() else torch.enable_grad(),
             _NOTHING if around is None else around(attempt),
         ):
+            stop = devices.stopwatch() if region.located else None
             try:
                 attempt.output = call.run(_own(region, args), conditions.context and conditions.context())
             except checkpointing.StopEarly:
                 pass
             except Exception as error:
                 attempt.error = error
+            attempt.seconds = stop and stop()
         if recorder is not None:
             if not call.traits.forward_has_grad:
                 record_output(recorder, attempt.output)
@@ -120,7 +129,7 @@ def recompute(
     finally:
         running.recomputing = outer
         decisions.swap(*listeners)
-        attempt.communicated = distributed.collectives_issued() != collectives
+        attempt.collectives = (collectives, distributed.collectives_issued())
         if recorder is not None:
             recorder.clear()
     if attempt.playback is not None and attempt.playback.fault is not None:

@@ -76,6 +76,10 @@ class Call(abc.ABC):
     def when_done(self, action: Callable[[], object]) -> None:
         """Run `action` as soon as nothing needs the state that the latest recomputation left."""
 
+    def run_plainly(self) -> Any:
+        """Without the engine. Only its forward may ask, while the inputs are still there."""
+        return self.fn(*self.args, **self.kwargs)
+
     def stack(self) -> frames.Stack:
         """The lines that lead to the call. Only its forward may ask."""
         return frames.stack(within_region=False)

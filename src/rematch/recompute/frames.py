@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 import weakref
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -92,3 +93,10 @@ def location(line: Line, label: str) -> Location:
 def places(stack: Stack, label: str) -> list[Location]:
     """The innermost line of a stack that the user could act on."""
     return [location(line, label) for line in stack.preferred[:1]]
+
+
+def entry_into_torch(error: BaseException) -> str:
+    """The name of torch's function that the program's innermost line called, if `error` came out of one."""
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    inner = list(takewhile(lambda code: of_file(code.co_filename) is Origin.PLATFORM, reversed(codes)))
+    return inner[-1].co_name if inner else ""

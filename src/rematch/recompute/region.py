@@ -25,6 +25,7 @@ from rematch.recompute.writes import Write
 from rematch.state import observer
 from rematch.state.capture import State
 from rematch.state.change import MISSING, Change, Label, Path
+from rematch.state.kinds import detached
 from rematch.state.kinds.copies import SMALL
 from rematch.state.search import bounds
 from rematch.state.search.walk import Sighting
@@ -88,9 +89,14 @@ class Region:
         self.kept: list[Kept] = []
         self.tape = decisions.DecisionTape(partial(_inputs, call))
         self.input_prints: list[Fingerprint | None] = []  # in a checked call
+        # An engine whose forward has no grad detaches the inputs, which drops what Python has hung on them.
+        self.input_attributes = {} if call.traits.forward_has_grad else detached.attributes(call.args)
         self.keeps_activations_on_ctx = False
         self.modules_run: set[int] | None = None  # None if the forward was not observed
         self.changed_at: dict[Hashable, frames.Line] = {}  # the user's line that changed each suspect
+        self.changed_by: dict[
+            Hashable, frames.Line
+        ] = {}  # or a library's, inside the call that ran the forward
         self.unpacking = -1  # which saved tensor backward asked for
         self.refused_inputs: list[Change] = []  # positional tensors that the engine found overwritten
         self.refusal: Exception | None = None  # and what it raised
@@ -105,7 +111,7 @@ class Region:
         # Nested regions share the outermost one's, so that all their passes go by the same decisions.
         self.started = started()
         self.first_node = autograd.nodes_made()
-        self._collectives = distributed.collectives_issued()
+        self.collectives = distributed.collectives_issued()
         self._observation: observer.Observation | None = None
         self.graphs = 0  # how many dynamo had compiled when the forward ended
         self._outer = running.forward
@@ -154,7 +160,7 @@ class Region:
                 observer.stop(observation)
         if self.tape.fault is not None:
             raise self.tape.fault
-        if distributed.collectives_issued() != self._collectives:
+        if distributed.collectives_issued() != self.collectives:
             self.site.habits.add(Habit.FORWARD_COMMUNICATES)
         if not self.in_forward:
             self.state.end_forward()

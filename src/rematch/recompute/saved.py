@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rematch._torch import tensors as internals
-from rematch._torch.autograd import node_number, nodes_made
+from rematch._torch.autograd import node_name, node_number, nodes_made
 from rematch._torch.threadstate import Unobserved, without_autocast
 from rematch.recompute import fingerprint, frames
 from rematch.recompute.fingerprint import Fingerprint
@@ -201,7 +201,7 @@ class Recorder:
             stack = self.stacks[at] if self.located else _NOWHERE
             path = paths.get(id(_whole(tensor)))
             is_result = node is not None and node_number(node) == self.nodes[at] - 1
-            made_by = "" if node is None else node.name()
+            made_by = "" if node is None else node_name(node)
             saves.details[at] = Saved(forms[at], stack, tensor.requires_grad, made_by, is_result, path)
         return saves
 

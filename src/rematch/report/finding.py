@@ -6,12 +6,13 @@ import enum
 import linecache
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 from rematch.report.text import count, file_name, paint, plain, ranks
 
 LONGEST_SUBJECT = 100
 
+E = TypeVar("E", bound=BaseException)
 Severity = Literal["error", "note"]
 Gradients = Literal["wrong", "missing", "raises", "unaffected", "unknown"]
 
@@ -20,10 +21,13 @@ class Cause(str, enum.Enum):
     """The released ids of findings. Each has a file in `diagnosis/causes/` and a section in the manual."""
 
     AMBIENT_MODE = "ambient-mode"
+    COLLECTIVE_ORDER = "collective-order"
     COMPILE = "compile"
     DISPATCH_STATE = "dispatch-state"
     DOUBLE_UNPACK = "double-unpack"
     EARLY_STOP = "early-stop"
+    INCOMPATIBLE_OP = "incompatible-op"
+    INEFFECTIVE = "ineffective"
     MODULE_STATE = "module-state"
     MUTATED_ARGUMENT = "mutated-argument"
     MUTATED_SAVED_RESULT = "mutated-saved-result"
@@ -111,6 +115,17 @@ class RecomputationError(RuntimeError):
 
     def __str__(self) -> str:
         return f"rematch stopped this backward pass\n{self.finding}"
+
+
+def attach(error: E, finding: Finding) -> E:
+    """For an error that the script may know how to handle: the finding shows only if its traceback does."""
+    if not hasattr(error, "rematch_finding"):
+        error.rematch_finding = finding  # type: ignore[attr-defined]
+        if hasattr(error, "add_note"):
+            error.add_note(f"\n{finding}")
+        else:  # Python 3.10
+            error.args = (f"{error}\n\n{finding}",)
+    return error
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:

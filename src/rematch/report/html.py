@@ -10,7 +10,8 @@ from html import escape
 from rematch.report import text
 from rematch.report.finding import Finding, Location, Row, remarks
 from rematch.report.page import page
-from rematch.report.summary import Report, coverage
+from rematch.report.savings import SiteSavings
+from rematch.report.summary import Report, summary_lines
 
 _AROUND = 2
 _STYLE = """
@@ -23,14 +24,33 @@ pre span { display: block; padding: 0 .6rem; } pre i { color: var(--dim); font-s
 .at, .first { background: var(--bad-paper); }
 .passes { font: 13px/1.5 ui-monospace, monospace; table-layout: fixed; } .passes td { overflow-wrap: anywhere; }
 .passes th:first-child { width: 22%; } .differs td + td { color: var(--bad); } .first { font-weight: 600; }
+.sites td { overflow-wrap: anywhere; } .sites :is(td, th):nth-child(n + 3) { text-align: right; }
+.sites td:nth-child(n + 3) { white-space: nowrap; }
 .passes i { color: var(--dim); font-family: system-ui, sans-serif; } .first b { color: var(--bad); }
 """
 
 
 def render(report: Report, ending: Sequence[str] = ()) -> str:
-    summary = [coverage(report), *(line.removeprefix("rematch: ") for line in ending)]
+    summary = [*summary_lines(report), *(line.removeprefix("rematch: ") for line in ending)]
     head = "".join(f'<p class="dim">{_prose(line[:1].upper() + line[1:])}.</p>' for line in summary)
-    return page("rematch explain", head + "".join(map(_finding, report.findings)), _STYLE)
+    return page(
+        "rematch explain", head + "".join(map(_finding, report.findings)) + _sites(report.sites), _STYLE
+    )
+
+
+def _sites(sites: list[SiteSavings]) -> str:
+    if not sites:
+        return ""
+    titles = ("Site", "Line", "Calls", "Dropped", "Kept", "Peak of a recomputation", "Time")
+    body = ""
+    for one in sites:
+        sizes = map(text.size, (one.dropped_bytes, one.kept_bytes, one.peak_bytes))
+        where = f"{text.file_name(one.file)}:{one.line}" if one.file else ""
+        cells = (one.name, where, str(one.calls), *sizes, text.duration(one.seconds))
+        body += f"<tr>{''.join(f'<td>{escape(cell)}</td>' for cell in cells)}</tr>"
+    head = "".join(f"<th>{title}</th>" for title in titles)
+    table = f'<table class="sites"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+    return f"<section><h2>What checkpointing buys in one backward pass</h2>{table}</section>\n"
 
 
 def _prose(words: str) -> str:

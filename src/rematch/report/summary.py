@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rematch.report.finding import Cause, Finding, Location, Row, at, render_finding
-from rematch.report.text import count
+from rematch.report.savings import SiteSavings, totals
+from rematch.report.text import count, plain
 
 SCHEMA = 1
 
@@ -20,6 +21,7 @@ class Report:
     regions_skipped: int = 0
     steps: int = 0
     graphs_checked: int = 0
+    sites: list[SiteSavings] = field(default_factory=list)
 
     @property
     def errors(self) -> list[Finding]:
@@ -54,10 +56,13 @@ def coverage(report: Report) -> str:
     return f"{found}; {checked}" + f"; {gaps}" * has_gaps
 
 
+def summary_lines(report: Report) -> list[str]:
+    return [coverage(report), *([totals(report.sites)] if report.sites else [])]
+
+
 def render_report(report: Report, colour: bool = False) -> str:
-    return "\n\n".join(
-        [*(render_finding(finding, colour) for finding in report.findings), f"rematch: {coverage(report)}"]
-    )
+    summary = "\n".join(f"rematch: {plain(line)}" for line in summary_lines(report))
+    return "\n\n".join([*(render_finding(finding, colour) for finding in report.findings), summary])
 
 
 def load_report(data: dict[str, Any]) -> Report:
@@ -66,4 +71,5 @@ def load_report(data: dict[str, Any]) -> Report:
     for finding, found in zip(findings, data["findings"], strict=True):
         finding.locations = [Location(**place) for place in found["locations"]]
         finding._rows = [Row(**row) for row in found["_rows"]]
-    return Report(**{**data, "findings": findings})
+    sites = [SiteSavings(**site) for site in data.get("sites", ())]
+    return Report(**{**data, "findings": findings, "sites": sites})

@@ -45,3 +45,16 @@ def ranks(numbers: list[int]) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def size(count: float) -> str:
+    name, scale = next(
+        unit
+        for unit in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10), ("B", 1))
+        if count >= unit[1] or unit[1] == 1
+    )
+    return f"{count / scale:,.{int(scale > 1)}f} {name}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"

@@ -49,12 +49,14 @@ class Aspect(enum.Enum):
     STREAM = enum.auto()
     MODE = enum.auto()
     SETTING = enum.auto()
+    DETACHED = enum.auto()  # an attribute of an input, which the engine's copy of that input lacks
 
 
 _CAUSES = {
     Aspect.PARAMETER: Cause.PARAMETER_SWAP,
     Aspect.STREAM: Cause.RANDOMNESS,
     Aspect.HOOK: Cause.MODULE_STATE,
+    Aspect.DETACHED: Cause.REENTRANT,
 }
 Label = tuple[Hashable, ...]
 

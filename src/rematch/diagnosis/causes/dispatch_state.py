@@ -20,12 +20,7 @@ def key() -> str:
 
 def _node_name() -> str:
     node = autograd.current_node()
-    name = "the code that unpacks" if node is None else node.name()
-    return (
-        name.removeprefix("torch::autograd::CppNode<")
-        .replace("(anonymous namespace)::", "")
-        .removesuffix(">")
-    )
+    return "the code that unpacks" if node is None else autograd.node_name(node)
 
 
 def finding(evidence: Evidence, change: Change, doubts: Sequence[str] = ()) -> Finding:

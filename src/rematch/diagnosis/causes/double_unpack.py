@@ -17,7 +17,7 @@ def key() -> str:
 
 def _node_name() -> str:
     node = autograd.current_node()
-    return "backward" if node is None else str(node.name())
+    return "backward" if node is None else autograd.node_name(node)
 
 
 def read_twice(region: Region, at: int, is_served: bool) -> Finding:

@@ -54,6 +54,6 @@ def left_half_done(region: Region, change: Change, line: Line | None) -> Finding
         forward_value=before,
         recomputed_value=after,
         notes=["confirmed: run to its end, the recomputation leaves it as it was"],
-        _key=key_of(path),
+        _key=key_of(region, path),
         _is_side_effect=True,
     )

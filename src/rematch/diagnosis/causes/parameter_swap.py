@@ -42,6 +42,6 @@ def written_through_data(lab: Lab, failed: Attempt) -> Explanation | None:
         [(locate.innermost(saved.stack), "read here")],
         confirmed=True,
         notes=["confirmed: the weight's own values differ between the passes"],
-        _key=key_of(saved.path),
+        _key=key_of(lab.region, saved.path),
     )
     return Explanation(finding)

@@ -10,16 +10,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from rematch._torch import autograd, checkpointing, compiler, distributed
+from rematch.diagnosis import gradient_hooks
 from rematch.diagnosis.describe import locate
+from rematch.diagnosis.describe.blame import Advice, Suspect
 from rematch.diagnosis.describe.evidence import Evidence, first_line, region_name, whereabouts
-from rematch.diagnosis.describe.naming import path_text
+from rematch.diagnosis.describe.naming import path_text, tensor_name
 from rematch.diagnosis.experiments import Lab
+from rematch.diagnosis.gradient_hooks import Firings, Harm
 from rematch.diagnosis.lead import Explanation, Lead
 from rematch.diagnosis.tripwires import lacks_input_with_grad, leaving, wire
 from rematch.diagnosis.writers import Writers
@@ -32,6 +35,7 @@ from rematch.recompute.remedy import Conditions
 from rematch.recompute.site import Habit
 from rematch.report.finding import Cause, Finding, Gradients
 from rematch.state.change import Label, Path
+from rematch.state.kinds import detached
 from rematch.state.search.walk import Sighting
 
 KEY = Cause.REENTRANT.value
@@ -92,6 +96,13 @@ class Scene(NamedTuple):
 
     def lead(self, detail: str, headline: str, gradients: Gradients, proof: str) -> Lead:
         return Lead(KEY, partial(self.finding, detail, headline, gradients, proof))
+
+
+def advise(suspect: Suspect, region: Region) -> Advice:
+    return Advice(
+        f"reentrant checkpointing recomputes `{suspect.block}` from detached inputs, which lack `{suspect.name}`",
+        f"{Scene.of(region).fix}, or pass `{suspect.name}` as an argument of its own",
+    )
 
 
 def can_convert(sighted: Sighting, args: Sequence[Any]) -> bool:
@@ -191,6 +202,7 @@ def watch_as_written(region: Region, returned: Returned, writers: Writers, alarm
     suspects = {key: pair for key, pair in leaving(region, args, output).items() if not pair[0].requires_grad}
     if node := next((tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None), None):
         node.register_hook(partial(_watch_gradients, scene, alarm))
+        gradient_hooks.watch(region, node, lambda firings: alarm(Lead.of(fired_again(scene, firings))))
     if not suspects and not is_cut_off:
         return
     escaped, connected = _with_autograd(Lab(region, args, writers))
@@ -225,6 +237,45 @@ def watch_converted(region: Region, args: Sequence[Any], output: Any, alarm: Ala
         else:
             continue
         tensor.register_hook(lambda _, lead=lead: alarm(lead))
+
+
+def fired_again(scene: Scene, firings: Firings) -> Finding:
+    """Each region runs a backward of its own, so a weight that several use has its hooks called by each."""
+    name, hook = tensor_name(firings.weight), firings.hook_line
+    proof, gradients = {
+        Harm.STEPS: (
+            "the hook changed the weight or cleared its gradient before backward was done with it",
+            "wrong",
+        ),
+        Harm.IS_NOT_LINEAR: ("the hook treated the parts otherwise than it would treat their sum", "wrong"),
+        None: ("it fired more than once; that does no harm if it only scales, masks or logs", "unknown"),
+    }[firings.harm]
+    headline = f"makes the gradient hook of `{name}` fire once for each region, with a part of the gradient"
+    finding = scene.finding("gradient hook", headline, cast(Gradients, gradients), proof)
+    finding.locations = locate.locations([(hook, "the hook")], scene.where)
+    if firings.harm is None:
+        finding.severity, finding._key = "note", f"{KEY} hook"
+    return finding
+
+
+def stepped_by_hook(lab: Lab) -> Finding | None:
+    """For a mismatch: a weight has changed since the forward, because another region's backward fired its hook."""
+    found = (gradient_hooks.firings_of(one.now) for one in lab.everything if one.in_tensor)
+    firings = next((one for one in found if one is not None and one.harm is Harm.STEPS), None)
+    return (
+        None
+        if firings is None or lab.region.call.traits.forward_has_grad
+        else fired_again(Scene.of(lab.region), firings)
+    )
+
+
+def changed_by_conversion(region: Region, args: Sequence[Any]) -> str | None:
+    """What a converted call does otherwise than it was written, where no experiment shows whether that matters."""
+    if name := next((name for _, name in detached.attributes(args) if region.state.mentions(name)), None):
+        return f"kept `{name}` on an input of `{region_name(region)}`; reentrant checkpointing drops it [reentrant]"
+    if (weight := gradient_hooks.shared_and_hooked(region)) is not None:
+        return f"let the gradient hook of `{tensor_name(weight)}` fire once, not once for each region [reentrant]"
+    return None
 
 
 def _is_read_again(activation: Tensor) -> bool:

@@ -48,13 +48,13 @@ def overwritten(region: Region, change: Change, line: Line | None, is_put_back: 
         region, change, line, f"the recomputation of `{region_name(region)}` overwrites `{path_text(path)}`"
     )
     finding.severity = "error" if path.aspect is Aspect.BUFFER else "note"
-    finding.repaired_by_run, finding._key = is_put_back, overwritten_key(path)
+    finding.repaired_by_run, finding._key = is_put_back, overwritten_key(region, path)
     finding.notes.append("this matters only if something reads it after backward")
     return finding
 
 
-def overwritten_key(path: Path) -> str:
-    return f"{key_of(path)} overwritten"
+def overwritten_key(region: Region, path: Path) -> str:
+    return f"{key_of(region, path)} overwritten"
 
 
 def _finding(region: Region, change: Change, line: Line | None, headline: str) -> Finding:
@@ -72,6 +72,6 @@ def _finding(region: Region, change: Change, line: Line | None, headline: str) -
         forward_value=before,
         recomputed_value=after,
         notes=["confirmed: the change was observed during the recomputation"],
-        _key=key_of(path),
+        _key=key_of(region, path),
         _is_side_effect=True,
     )

@@ -42,11 +42,12 @@ _ADVISERS: dict[Cause, Callable[[Suspect, Region], Advice]] = {
     Cause.OUTER_VARIABLE: outer_variable.advise,
     Cause.PARAMETER_SWAP: parameter_swap.advise,
     Cause.RANDOMNESS: randomness.advise,
+    Cause.REENTRANT: reentrant.advise,
 }
 
 
-def key_for(path: Path) -> str:
-    return dispatch_state.key() if path.root is Root.DISPATCH else key_of(path)
+def key_for(region: Region, path: Path) -> str:
+    return dispatch_state.key() if path.root is Root.DISPATCH else key_of(region, path)
 
 
 def of_change(evidence: Evidence, change: Change, doubts: Sequence[str] = ()) -> Finding:

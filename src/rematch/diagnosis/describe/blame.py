@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from rematch._support.origin import is_platform_module
 from rematch._torch.tensors import storage_id
 from rematch._torch.threadstate import Unobserved
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.evidence import Evidence, region_name, whereabouts
-from rematch.diagnosis.describe.naming import module_path, path_names, path_text, show
+from rematch.diagnosis.describe.naming import model_of, module_path, path_names, path_text, show
 from rematch.diagnosis.op_trace import Op, OpTrace
 from rematch.recompute import frames
 from rematch.recompute.region import Region
@@ -20,6 +22,10 @@ from rematch.report.finding import Finding
 from rematch.state.change import Aspect, Change, Path, Root
 from rematch.state.kinds.autocast import AUTOCAST
 from rematch.state.kinds.streams import DEFAULT_GENERATOR, TRACKER
+
+_labels: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+_numbers: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+_models = itertools.count()
 
 
 class Suspect(NamedTuple):
@@ -39,11 +45,27 @@ class Advice(NamedTuple):
     lines: tuple[locate.Labelled, ...] = ()
 
 
-def key_of(path: Path) -> str:
+def key_of(region: Region, path: Path) -> str:
     """Findings about one piece of state are one finding, whichever symptom it gave."""
+    model = _model_label(region, path.module)
     if path.aspect is Aspect.BUFFER:
-        return f"state buffers of {type(path.module).__name__}"
-    return f"state {path.root.name} {path.group[1:]}"
+        return f"state buffers of {type(path.module).__name__}{model}"
+    return f"state {path.root.name} {path.group[1:]}{model}"
+
+
+def _model_label(region: Region, owner: nn.Module | None) -> str:
+    """Equal for the blocks of one model, on every rank, and different for two models."""
+    if owner is None:
+        return ""
+    if owner not in _labels:
+        model = model_of(owner)
+        if model is region.module or isinstance(model, nn.ModuleList | nn.ModuleDict):
+            # These may be one model's blocks or several models. The lines that call them tell.
+            label = " ".join(map(locate.brief, region.stack.preferred[:2]))
+        else:
+            label = _numbers.get(model) or _numbers.setdefault(model, str(next(_models)))
+        _labels[owner] = f" in {label}"
+    return _labels[owner]
 
 
 def touching(trace: OpTrace, change: Change, writes: bool) -> Op | None:
@@ -109,6 +131,8 @@ def blame(
     region, path = evidence.lab.region, change.path
     suspect, subject = suspect_at(region, path), path_text(path)
     advice = advise(suspect, region)
+    if (library := region.changed_by.get(path.group)) is not None:
+        advice = _inside_library(region, suspect, advice, library)
     op = touching(evidence.forward, change, writes=False)
     names = path_names(path)
     if path.root is Root.AMBIENT and (found_as := region.state.variables.get(path.chain()[0].step)):
@@ -119,6 +143,8 @@ def blame(
     is_stream = path.aspect is Aspect.STREAM
     if subject in (DEFAULT_GENERATOR, TRACKER) and evidence.op is not None:
         reader, subject = locate.innermost(evidence.stack), f"{_draw(evidence.op)} ({subject})"
+    if path.aspect is Aspect.DETACHED:
+        subject = f"input.{subject}, lost by reentrant checkpointing"
     if path is AUTOCAST:
         reader = None
         advice = advice._replace(
@@ -129,7 +155,10 @@ def blame(
         lines.append((writer(evidence.forward, change), "changed here, by the forward itself"))
     is_entered = path.aspect in (Aspect.MODE, Aspect.SETTING)
     changed = "entered or left here" if is_entered else "changed here, before backward"
-    lines += [*advice.lines, (None if path is AUTOCAST else region.changed_at.get(path.group), changed)]
+    lines += [
+        *advice.lines,
+        (None if path is AUTOCAST or library else region.changed_at.get(path.group), changed),
+    ]
     undone = "the stream rewound" if is_stream else "it restored"
     values = (None, None) if is_stream else (change.then, change.now) if is_entered else two_values(change)
     is_owned = path.root is Root.MODULE and path.aspect is not Aspect.PARAMETER
@@ -145,8 +174,20 @@ def blame(
         forward_value=values[0],
         recomputed_value=values[1],
         notes=list(doubts) or [f"confirmed: with {undone}, the recomputation matches the forward"],
-        _key=key_of(path),
+        _key=key_of(region, path),
         **fields,
+    )
+
+
+def _inside_library(region: Region, suspect: Suspect, advice: Advice, library: frames.Line) -> Advice:
+    """Backward cannot come first if the library changes the state before the user's call returns."""
+    called = locate.innermost(region.stack)
+    argument = locate.shared_argument(called, library)
+    asking = f"pass no `{argument}` to that call" if argument else "drop the argument that asks for this"
+    return Advice(
+        f"{advice.headline}: a library changes it before the call that ran the forward returns",
+        f"{asking}, and set `{suspect.name}` for good before it, so that it holds until backward is over",
+        ((called, f"`{argument}` is passed here" if argument else "called here"), (library, "changed here")),
     )
 
 

@@ -73,7 +73,11 @@ class Evidence:
     def op_name(self) -> str | None:
         if self.op is not None:
             return self.op.name
-        return None if self.saved is None else self.saved.made_by.partition("Backward")[0] or None
+        return (
+            None
+            if self.saved is None
+            else self.saved.made_by.partition("Backward")[0].removesuffix(" backward") or None
+        )
 
     def consequence(self) -> tuple[Gradients, str]:
         level, count = self.failed.difference.level, len(self.lab.expected)

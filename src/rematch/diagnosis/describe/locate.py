@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+import re
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from rematch.report.finding import Location
 from rematch.state.search.code import by_line
 
 MOST_LOCATIONS = 4
+_LONGEST_CALL = 20  # lines
 
 Labelled = tuple[Line | None, str]
 
@@ -99,6 +101,10 @@ def locations(evidence: Iterable[Labelled], where: Whereabouts) -> list[Location
     return [location(line, "; ".join(dict.fromkeys(words))) for line, words in chosen]
 
 
+def source(line: Line) -> str:
+    return linecache.getline(line.code.co_filename, line.number)
+
+
 def brief(line: Line | None) -> str:
     return "" if line is None else f"{os.path.basename(line.code.co_filename)}:{line.number}"
 
@@ -119,3 +125,15 @@ def in_users_files(stack: Stack, word: str, label: str) -> list[Location]:
             if word in text.partition("#")[0]:
                 return [Location(os.path.abspath(file), number, label)]
     return []
+
+
+def shared_argument(call: Line | None, library: Line) -> str | None:
+    """A keyword or a key in the user's call that the library's function looks for by name."""
+    source = ""
+    for number in range(call.number, call.number + _LONGEST_CALL) if call else ():
+        source += linecache.getline(call.code.co_filename, number)  # type: ignore[union-attr]
+        if source.count("(") <= source.count(")"):
+            break
+    given = ["".join(groups) for groups in re.findall(r"""(\w+)=(?!=)|["'](\w+)["']\s*:""", source)]
+    known = (*library.code.co_consts, *library.code.co_varnames[: library.code.co_argcount])
+    return next((name for name in known if isinstance(name, str) and name in given), None)

@@ -21,7 +21,8 @@ from rematch.state.kinds.references import Detached, Unheld
 from rematch.state.kinds.streams import Position
 from rematch.state.kinds.tensors import Unkept
 
-_paths: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+Named = tuple[weakref.ref[nn.Module], str, weakref.ref[nn.Module]]  # a module, its path, and its model
+_paths: dict[int, Named] = {}
 
 
 def module_path(module: nn.Module | None) -> str:
@@ -34,6 +35,13 @@ def module_path(module: nn.Module | None) -> str:
     return _paths[id(module)][1] or internals.class_name(module)
 
 
+def model_of(module: nn.Module) -> nn.Module:
+    """The largest module that holds this one."""
+    module_path(module)
+    model = _paths[id(module)][2]()
+    return module if model is None else model
+
+
 def _name_all(wanted: nn.Module) -> None:
     # Modules do not know their parents. Asking the collector costs one scan, when a finding is made.
     everything = [wanted, *(value for value in gc.get_objects() if issubclass(type(value), nn.Module))]
@@ -44,14 +52,15 @@ def _name_all(wanted: nn.Module) -> None:
         _paths.update(tree)
 
 
-def _tree(root: nn.Module) -> dict[int, tuple[weakref.ref[nn.Module], str]]:
+def _tree(root: nn.Module) -> dict[int, Named]:
     found, todo, title = {}, deque([(root, "")]), ""
     while todo:
         module, path = todo.popleft()
         if module is not None and id(module) not in found:
             title = title if path else internals.class_name(module)
             # A bare index would say too little where the model is just a list of blocks.
-            found[id(module)] = (weakref.ref(module), f"{title}.{path}" if path[:1].isdigit() else path)
+            text = f"{title}.{path}" if path[:1].isdigit() else path
+            found[id(module)] = (weakref.ref(module), text, weakref.ref(root))
             for name, child in internals.children(module).items():
                 todo.append(
                     (child, path if internals.is_wrapper_step(module, name) else f"{path}.{name}".lstrip("."))
@@ -63,7 +72,11 @@ def tensor_name(tensor: Tensor) -> str:
     """For a tensor that no search has led to: the module that holds it, if one does."""
     for module in (value for value in gc.get_objects() if issubclass(type(value), nn.Module)):
         scope = vars(module)
-        for name, value in (*scope.get(internals.BUFFERS, {}).items(), *scope.items()):
+        for name, value in (
+            *scope.get(internals.BUFFERS, {}).items(),
+            *scope.get(internals.PARAMETERS, {}).items(),
+            *scope.items(),
+        ):
             if value is tensor:
                 return f"{module_path(module)}.{name}"
     return f"an input {form_text(tensor.shape, tensor.dtype)}"

@@ -1,0 +1,213 @@
+"""Measuring what each site's checkpointing drops, keeps and costs, backward pass by backward pass."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from rematch._torch import autograd, distributed
+from rematch.diagnosis import memory, switches
+from rematch.diagnosis.causes import ineffective
+from rematch.diagnosis.describe import locate
+from rematch.diagnosis.describe.evidence import region_name, whereabouts
+from rematch.diagnosis.experiments import Lab
+from rematch.diagnosis.lead import Lead
+from rematch.diagnosis.memory import Held, Storages
+from rematch.diagnosis.tripwires import leaving
+from rematch.recompute import frames
+from rematch.recompute.attempt import Attempt
+from rematch.recompute.region import Region
+from rematch.recompute.site import Site
+from rematch.report.finding import Finding
+from rematch.report.savings import SiteSavings
+from rematch.state.change import Path
+
+_GRAPHS_READ = 4  # backward passes whose whole graph is looked at
+_LEAST_SAVING = 0.1  # of the activations' peak; less is "nothing"
+# One region is too large only if it could be split: it saves this many tensors, or a few large ones.
+_MANY_TENSORS, _SOME_TENSORS, _LARGE = 24, 4, 16 << 20
+
+
+@dataclass
+class _Forward:
+    """What a region's forward made, none of it held from here."""
+
+    saved: Storages
+    stored: list[tuple[Storages, Path]]  # tensors that it left in the program's state
+    inputs: Storages
+
+
+@dataclass
+class _Entry:
+    """One site in one backward pass."""
+
+    row: SiteSavings
+    where: locate.Whereabouts
+    largest: Held = field(default=Held(0, 0))
+    last_node: int = 0
+    recomputed: Storages = field(default_factory=dict)
+    unawaited: tuple[str, frames.Stack] | None = None  # a collective that its recomputation left
+
+
+class Accounts:
+    """It holds no tensor, and runs a pass only to find the line for a finding."""
+
+    def __init__(self) -> None:
+        self.best: list[SiteSavings] = []
+        self._forwards: weakref.WeakKeyDictionary[Region, _Forward] = weakref.WeakKeyDictionary()
+        self._entries: dict[Site, _Entry] = {}
+        self._earlier: dict[Site, _Entry] = {}  # of the last backward pass that recomputed
+        self._modules: weakref.WeakValueDictionary[int, nn.Module] = (
+            weakref.WeakValueDictionary()
+        )  # with a region
+        self._outside: list[tuple[int, Storages]] | None = None  # what each node outside any region has saved
+        self._counted: Storages = {}
+        self._backwards = self._unawaited = 0
+
+    def end_forward(self, region: Region, saved: Sequence[Tensor]) -> None:
+        args = region.call.args
+        if self._backwards < _GRAPHS_READ:
+            parts = [region.stack.module, *(() if region.module is None else region.module.modules())]
+            self._modules.update({id(one): one for one in parts if one is not None})
+        left = leaving(region, args, None).values() if region.writes else ()
+        stored = [(memory.activations(region, args, [tensor]), path) for tensor, path in left]
+        inputs = memory.storages(memory.without_weights([*args, *region.call.kwargs.values()]))
+        self._forwards[region] = _Forward(memory.activations(region, args, saved), stored, inputs)
+
+    def before_recomputation(self, region: Region) -> tuple[Storages, int]:
+        """What of the forward is still alive, and how many collectives await a wait."""
+        forward = self._forwards.get(region)
+        known = (
+            {}
+            if forward is None
+            else forward.saved | {k: v for one, _ in forward.stored for k, v in one.items()}
+        )
+        return memory.alive(known), distributed.unawaited()
+
+    def recomputed(
+        self,
+        region: Region,
+        attempt: Attempt,
+        args: Sequence[Any],
+        before: tuple[Storages, int],
+        lab: Callable[[], Lab],
+    ) -> Iterator[Lead]:
+        (survivors, unawaited), forward = before, self._forwards.get(region)
+        if forward is None:
+            return
+        made = memory.activations(region, args, memory.saved_in(region, attempt))
+        peak, entry = sum(made.values()), self._entry(region)
+        # A forward without grad saved nothing, so whatever of it is alive takes the place of what was dropped.
+        is_saved = forward.saved.__contains__ if region.call.traits.forward_has_grad else bool
+        fresh = {one: size for one, size in (survivors | forward.inputs).items() if one not in self._counted}
+        self._counted |= fresh
+        row = entry.row
+        row.calls, row.peak_bytes = row.calls + 1, max(row.peak_bytes, peak)
+        row.dropped_bytes += max(peak - sum(size for one, size in survivors.items() if is_saved(one)), 0)
+        row.kept_bytes += sum(fresh.values())
+        row.seconds += attempt.seconds() if attempt.seconds else 0.0
+        entry.largest, entry.last_node = max(entry.largest, Held(peak, len(made))), region.first_node
+        # What the pass has stored in the program's state is a side effect, and has findings of its own.
+        stored = (
+            memory.storages(one for one, _ in leaving(region, args, None).values()) if attempt.writes else {}
+        )
+        entry.recomputed |= {
+            one: size for one, size in made.items() if one not in survivors and one not in stored
+        }
+        if distributed.unawaited() > unawaited and entry.unawaited is None:
+            entry.unawaited = lab().first_collective(attempt.conditions)
+        if lead := _kept_alive(region, forward, survivors, peak, lab):
+            yield lead
+
+    def _entry(self, region: Region) -> _Entry:
+        if region.site not in self._entries:
+            line = locate.innermost(region.stack)
+            place = ("", 0) if line is None else (frames.location(line, "").file, line.number)
+            self._entries[region.site] = _Entry(SiteSavings(region_name(region), *place), whereabouts(region))
+        return self._entries[region.site]
+
+    def begin_backward(self, outputs: Sequence[Any]) -> None:
+        self._backwards, self._outside = self._backwards + 1, None
+        if self._backwards <= _GRAPHS_READ and autograd.TELLS_SAVED:
+            nodes = autograd.nodes_from(getattr(one, "grad_fn", None) for one in outputs)
+            self._outside = [
+                (autograd.node_number(one) or 0, memory.storages(autograd.saved_by(one))) for one in nodes
+            ]
+
+    def end_backward(self) -> Iterator[Lead]:
+        entries, self._entries, self._counted = self._entries, {}, {}
+        if self._outside is not None:
+            yield from self._idle_switches(self._outside)
+            yield from self._too_large(list(entries.values()), self._outside)
+        if not entries:
+            return
+        rows = [entry.row for entry in sorted(entries.values(), key=lambda entry: entry.last_node)]
+        if sum(one.dropped_bytes for one in rows) >= sum(one.dropped_bytes for one in self.best):
+            self.best = rows
+        yield from self._leaks(entries)
+        self._earlier, self._unawaited = entries, distributed.unawaited()
+
+    def _idle_switches(self, outside: list[tuple[int, Storages]]) -> Iterator[Lead]:
+        """A flagged model had no region, although this backward runs through it: its weights have been saved."""
+        saved, inside = {one for _, found in outside for one in found}, set(self._modules)
+        for stack, modules in switches.switches():
+            idle = [one for one in modules if inside.isdisjoint(map(id, one.modules()))]
+            if len(idle) < len(modules):  # Some models set the flag on blocks that never look at it.
+                idle = [one for one in idle if not one.training]
+            if used := [one for one in idle if not saved.isdisjoint(memory.storages(one.parameters()))]:
+                yield Lead.of(ineffective.never_ran(used[0], stack))
+
+    def _too_large(self, entries: list[_Entry], outside: list[tuple[int, Storages]]) -> Iterator[Lead]:
+        """Its activations all come back at once. That still saves what the layers after it have freed by then."""
+        if not entries:
+            return
+        entry = max(entries, key=lambda one: one.largest)
+        (peak, tensors), dropped = entry.largest, sum(one.row.dropped_bytes for one in entries)
+        later = {
+            one: size for node, found in outside if node >= entry.last_node for one, size in found.items()
+        }
+        after = sum(size for one, size in later.items() if one.expired())  # Weights are still there.
+        is_divisible = tensors >= _MANY_TENSORS or (tensors >= _SOME_TENSORS and peak >= _LARGE)
+        if (
+            is_divisible
+            and 2 * dropped > peak
+            and dropped + after - max(after, peak) < _LEAST_SAVING * (dropped + after)
+        ):
+            yield Lead.of(ineffective.too_large(entry.row.name, entry.where, peak, dropped))
+
+    def _leaks(self, entries: dict[Site, _Entry]) -> Iterator[Lead]:
+        """What two backward passes in a row have left behind. A value that each replaces leaves only one."""
+        for site in entries.keys() & self._earlier.keys():
+            entry, earlier = entries[site], self._earlier[site]
+            if entry.unawaited and earlier.unawaited and distributed.unawaited() > self._unawaited > 0:
+                yield Lead.of(ineffective.unawaited(entry.row.name, entry.where, *entry.unawaited))
+            elif memory.alive(earlier.recomputed) and memory.alive(entry.recomputed):
+                yield Lead(ineffective.LEAK, partial(self._confirmed_leak, entry, earlier))
+
+    def _confirmed_leak(self, entry: _Entry, earlier: _Entry) -> Finding | None:
+        gc.collect()
+        size = min(sum(memory.alive(one.recomputed).values()) for one in (entry, earlier))
+        return ineffective.leaked(entry.row.name, entry.where, size) if size else None
+
+
+def _kept_alive(
+    region: Region, forward: _Forward, survivors: Storages, peak: int, lab: Callable[[], Lab]
+) -> Lead | None:
+    """One survivor may be the output, which the next layer needs. A selective checkpoint keeps results on purpose."""
+    output = max(forward.inputs.values(), default=0)  # at a guess
+    stored = [(memory.alive(found), path) for found, path in forward.stored]
+    named = {one: size for found, _ in stored for one, size in found.items()}
+    size, path = sum(named.values()), None
+    if 2 * size >= peak > 0 and (len(named) > 1 or size > 2 * output):
+        path = max(stored, key=lambda pair: sum(pair[0].values()))[1]
+    else:
+        size = sum(survivors.values())
+        if region.call.keeps_results or len(survivors) < 3 or 2 * (size - output) < peak:
+            return None
+    return Lead(ineffective.kept_alive_key(path), partial(ineffective.kept_alive, lab, path, size, peak))

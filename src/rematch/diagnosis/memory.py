@@ -1,0 +1,64 @@
+"""Counting the bytes that a pass holds for backward. Views of one storage count once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from rematch._torch import autograd
+from rematch._torch.tensors import base, is_sharded, is_weight, local
+from rematch._torch.threadstate import Unobserved
+from rematch.recompute.attempt import Attempt
+from rematch.recompute.call import top_level
+from rematch.recompute.region import Region
+
+Storages = dict[StorageWeakRef, int]  # with their sizes; they keep no memory alive
+
+
+class Held(NamedTuple):
+    size: int
+    tensors: int
+
+
+def storages(tensors: Iterable[Any]) -> Storages:
+    with Unobserved():
+        dense = (local(one) for one in tensors if isinstance(one, Tensor))
+        found = (one.untyped_storage() for one in dense if one is not None)
+        return {StorageWeakRef(one): one.nbytes() for one in found}
+
+
+def alive(known: Storages) -> Storages:
+    return {one: size for one, size in known.items() if not one.expired()}
+
+
+def without_weights(tensors: Iterable[Any]) -> list[Tensor]:
+    """And without the numbers that ops save as tensors."""
+    return [one for one in tensors if isinstance(one, Tensor) and one.dim() and not _is_weights(one)]
+
+
+def _is_weights(tensor: Tensor) -> bool:
+    whole = tensor if base(tensor) is None else base(tensor)
+    return is_sharded(tensor) or (is_weight(whole) and type(whole) is not Tensor)
+
+
+def activations(region: Region, args: Sequence[Any], tensors: Iterable[Any]) -> Storages:
+    """Those of the tensors that the region's own pass has made."""
+    given = storages([*args, *region.call.kwargs.values(), *region.state.tensors()])
+    return {one: size for one, size in storages(without_weights(tensors)).items() if one not in given}
+
+
+def held_by(region: Region, args: Sequence[Any], tensors: Iterable[Any]) -> Held:
+    found = activations(region, args, tensors)
+    return Held(sum(found.values()), len(found))
+
+
+def saved_in(region: Region, attempt: Attempt) -> list[Tensor]:
+    """What an accepted recomputation holds: in its boxes, or in the graph that backward is about to run through."""
+    if region.call.traits.forward_has_grad:
+        return [box[0] for box in attempt.boxes]
+    outputs = top_level(tuple(attempt.output) if isinstance(attempt.output, list) else attempt.output)
+    nodes = autograd.nodes_from([one.grad_fn for one in outputs], attempt.first_node)
+    return [tensor for node in nodes for tensor in autograd.saved_by(node)]
