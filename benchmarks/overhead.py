@@ -20,7 +20,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaForCausalLM, MixtralConfig, MixtralForCausalLM
 
 import rematch
-from harness import machine, peak_bytes, side_by_side, steady_allocator
+from harness import machine, peak_bytes, steady_allocator
+from rematch.policies import active
 
 SAMPLING_PERIOD = 100  # At the default rate each region is checked in full once in this many calls.
 
@@ -209,6 +210,10 @@ def routing(device):
     def error(found):
         return max(((a - b).norm() / b.norm()).item() for a, b in zip(found, expected, strict=True))
 
+    def peak_of(step):
+        model.zero_grad()
+        return peak_bytes(lambda: (step(), model.zero_grad()))
+
     expected = step()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     try:
@@ -217,16 +222,15 @@ def routing(device):
         print("Mixtral with noise: stock raises CheckpointError")
     with rematch.enabled():
         print(f"Mixtral with noise: run's gradients are off by {max(error(step()) for _ in range(5)):.1e}")
-        peak = peak_bytes(step)
-    seconds = side_by_side(
-        {
-            "stock": under(contextlib.nullcontext, lambda: step(False), 5),
-            "run": under(rematch.enabled, step, 5),
-        },
-        15,
+        peak = peak_of(step)
+
+    def either():  # Stock may raise on a flip, so it is timed without one.
+        step(is_noisy=active.current() is not None)
+
+    ratio = paired(either, {"run": rematch.enabled}, 15, 3)["run"][0]
+    print(
+        f"Mixtral with noise, against stock without: time {ratio:.3f}x, peak memory {peak / peak_of(either):.3f}x"
     )
-    ratios = f"time {seconds['run'] / seconds['stock']:.3f}x, peak memory {peak / peak_bytes(lambda: step(False)):.3f}x"
-    print(f"Mixtral with noise, run against stock without noise: {ratios}")
 
 
 def engines(device):
@@ -290,9 +294,8 @@ def launches(_):
         stock = counts.pop("stock")
         print(f"width {width}: stock launches {stock[0]} kernels a step and waits {stock[1]} times")
         for name, (launched, waited) in counts.items():
-            print(
-                f"    {name} adds {(launched - stock[0]) / 6:.1f} launches a region, and {waited - stock[1]} waits a step"
-            )
+            each = (launched - stock[0]) / 6
+            print(f"    {name} adds {each:.1f} launches a region, and {waited - stock[1]} waits a step")
 
 
 def main():

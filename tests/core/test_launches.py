@@ -86,6 +86,13 @@ def test_a_fingerprint_takes_few_kernels_and_little_memory(dtype, layout):
     assert torch.sim.max_memory_allocated() - held <= 1 << 17
 
 
+@pytest.mark.parametrize("rows", [17, 100, 512, 777, 4096, 5000])
+def test_rounding_in_an_almost_constant_tensor_is_not_magnified(rows):
+    x = torch.ones(rows, 96)
+    prints = fingerprint.fetch(fingerprint.fingerprints([x, x + 1e-5 * torch.randn_like(x)]))
+    assert 2e-6 < fingerprint.distance(*prints) < 5e-5
+
+
 def test_only_a_sample_of_a_weight_is_read():
     weight = torch.randn(512, 512)
     first = fingerprint.take(weight.t(), sample=True)

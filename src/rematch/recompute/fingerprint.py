@@ -9,8 +9,10 @@ Fingerprints stay on their device until `fetch` reads many at once.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -204,14 +206,25 @@ def _sum_exactly(tensor: Tensor) -> Tensor:
 
 
 def _random(size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Always the same `size` numbers, drawn from no stream of the user's. None is near zero."""
+    """Always the same `size` numbers, drawn from no stream of the user's."""
     known = _weights.get((device, dtype))
     if known is None or len(known) < size:
-        seeded = (torch.Generator().manual_seed(block) for block in range(size // _BLOCK + 1))
+        drawn = list(itertools.islice(_walk(), max(_BLOCK, 1 << (size - 1).bit_length())))
         with torch.inference_mode(False):
-            drawn = torch.cat(
-                [torch.rand(_BLOCK, generator=one, dtype=torch.float32, device="cpu") for one in seeded]
-            )
-            # Small enough for a long sum to stay within float16's range.
-            known = _weights[device, dtype] = ((drawn - 0.5 + (drawn - 0.5).sign() / 4) / 8).to(device, dtype)
+            known = torch.tensor(drawn, dtype=torch.float32, device="cpu").to(device, dtype)
+        _weights[device, dtype] = known
     return known[:size]
+
+
+def _walk() -> Iterator[float]:
+    """Random steps, none near zero, and small enough for a long sum to stay within float16's range.
+
+    Their sum stays near its typical size. Were it near zero, a tensor that is almost constant would cancel, and
+    its rounding would look like a large difference.
+    """
+    draw, total = random.Random(0).random, 0.0
+    for count in itertools.count(1):
+        step, typical = (0.25 + draw() / 2) / 8, math.sqrt(count) / 16
+        is_up = total < typical / 2 or (total < 2 * typical and draw() < 0.5)
+        total += step if is_up else -step
+        yield step if is_up else -step
