@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+TWO_RANKS = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
 ROOT = Path(__file__).parent.parent
 QUICK_START = ROOT / "tests" / "quick_start"
 

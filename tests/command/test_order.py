@@ -2,6 +2,8 @@
 
 import pytest
 
+from processes import TWO_RANKS
+
 SCRIPT = """
     import sys, torch, torch.distributed as dist, torch.distributed._functional_collectives as functional
     from torch.utils.checkpoint import checkpoint
@@ -27,7 +29,6 @@ SCRIPT = """
             output.sum().backward()
         optimizer.step()
 """
-TWO_RANKS = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
 
 
 @pytest.mark.parametrize(("command", "fault"), [("explain", "sizes"), ("run", "values")])

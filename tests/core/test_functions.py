@@ -82,6 +82,7 @@ def test_autocast():
 def test_the_finding_points_at_the_users_call():
     finding = trial(job_of(Offload.apply, dropout)).report.errors[0]
     assert "engine(block, x)" in source_of(finding, "checkpointed here")
+    assert "ctx.function(x)" in source_of(finding, "recomputed here")
 
 
 def test_an_engine_that_rewinds_the_generator_hears_nothing(notices, capsys):

@@ -1,12 +1,13 @@
 """Reading the manual's examples, and running them."""
 
 import contextlib
+import json
 import linecache
 import re
 import runpy
 
 import rematch
-from processes import ROOT
+from processes import ROOT, TWO_RANKS, python
 
 
 def blocks(text, language):
@@ -31,8 +32,13 @@ def execute(script, folder):
 
 
 def diagnosis(script, folder):
-    """The report, and its findings as `rematch explain train.py` prints them."""
+    """How many calls were checked, and the findings as `rematch explain train.py` prints them."""
+    if "init_process_group" in script:
+        (folder / "train.py").write_text(script + "torch.distributed.barrier()\n")
+        done = python("-m", "rematch", "explain", "--json", "report.json", *TWO_RANKS, "train.py", cwd=folder)
+        found = re.findall(r"^(?:error|note)\[.*\n(?:  .*\n)+", done.stdout, re.M)
+        return json.loads((folder / "report.json").read_text())["regions_checked"], "".join(found)
     with rematch.explain() as report, contextlib.suppress(RuntimeError):
         execute(script, folder)
     with contextlib.chdir(folder):
-        return report, "".join(f"{finding}\n" for finding in report.findings)
+        return report.regions_checked, "".join(f"{finding}\n" for finding in report.findings)

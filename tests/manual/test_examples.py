@@ -6,6 +6,7 @@ import pytest
 
 from manual.pages import blocks, diagnosis, execute, page, patched
 from processes import ROOT, python
+from rematch.report.finding import Cause
 
 INTRODUCTION, *ENTRIES = page("docs/causes.md").split("\n## ")
 CAUSES = {entry.partition("\n")[0].strip("`"): entry for entry in ENTRIES}
@@ -17,17 +18,23 @@ def comparable(message):
     return re.sub(r"\d+\.\d+", "#", re.sub(r"  --> (?!train\.py).*\n   \|.*\n", "", message))
 
 
+def without_times(text):
+    return re.sub(r"[\d.,]+ m?s$", "", text, flags=re.M)
+
+
 @pytest.mark.filterwarnings("ignore:None of the inputs")
-@pytest.mark.parametrize("cause", CAUSES)
+@pytest.mark.parametrize("cause", Cause)
 def test_a_cause_its_message_and_its_fix(cause, tmp_path):
-    (example,), (message,), (fix,) = (blocks(CAUSES[cause], kind) for kind in ("python", "text", "diff"))
+    (example,), (message,), (fix,) = (
+        blocks(CAUSES[cause.value], kind) for kind in ("python", "text", "diff")
+    )
     assert len(example.splitlines()) <= 10 and len(message.splitlines()) <= 25
     script = blocks(INTRODUCTION, "python")[0] + example
-    report, printed = diagnosis(script, tmp_path)
-    assert [finding.cause for finding in report.errors] == [cause]
+    _, printed = diagnosis(script, tmp_path)
+    assert re.findall(r"^\w+\[(.*?)\]", printed, re.M) == [cause]
     assert comparable(printed) == comparable(message)
-    report, printed = diagnosis(patched(script, fix), tmp_path)
-    assert printed == "" and report.regions_checked > 0
+    checked, printed = diagnosis(patched(script, fix), tmp_path)
+    assert printed == "" and checked > 0
 
 
 def test_the_tour_and_the_readmes_finding(tmp_path):
@@ -36,7 +43,8 @@ def test_the_tour_and_the_readmes_finding(tmp_path):
     for command, status in (("explain", 1), ("run", 0)):
         done = python("-m", "rematch", command, "train.py", cwd=tmp_path)
         assert done.returncode == status
-        assert f"$ rematch {command} train.py\n{done.stdout}" in blocks(tour, "console")
+        printed = f"$ rematch {command} train.py\n{done.stdout}"
+        assert without_times(printed) in map(without_times, blocks(tour, "console"))
     assert blocks(tour, "console")[0] in blocks(page("README.md"), "console")
 
 

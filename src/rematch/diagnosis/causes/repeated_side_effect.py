@@ -8,7 +8,7 @@ from __future__ import annotations
 from rematch.diagnosis.causes import randomness
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.blame import calls_torchs, key_of, once, suspect_at, two_values
-from rematch.diagnosis.describe.evidence import region_name, whereabouts
+from rematch.diagnosis.describe.evidence import region_name, whereabouts, with_engines_line
 from rematch.diagnosis.describe.naming import module_path, path_text
 from rematch.recompute.frames import Line
 from rematch.recompute.region import Region
@@ -65,7 +65,9 @@ def _finding(region: Region, change: Change, line: Line | None, headline: str) -
         headline,
         once(path, path_text(path, with_module=False), calls_torchs(region)),
         module=module_path(path.module) if path.root is Root.MODULE else region_name(region),
-        locations=locate.locations([(line, "changed here, in both passes")], where),
+        locations=with_engines_line(
+            region, locate.locations([(line, "changed here, in both passes")], where)
+        ),
         confirmed=True,
         # A buffer is the region's own, and its pass matched with either value. Anything else may have other readers.
         gradients="unaffected" if path.aspect is Aspect.BUFFER else "unknown",

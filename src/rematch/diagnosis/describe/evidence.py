@@ -7,16 +7,18 @@ from itertools import zip_longest
 from typing import Any
 
 from rematch._support.origin import Origin
+from rematch._torch import autograd
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.naming import function_name, module_path, path_text
 from rematch.diagnosis.experiments import Lab
 from rematch.diagnosis.op_trace import Op, OpTrace, align
+from rematch.recompute import frames
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.difference import Level
 from rematch.recompute.frames import Stack
 from rematch.recompute.region import Region
 from rematch.recompute.saved import Saved
-from rematch.report.finding import Cause, Finding, Gradients, Row
+from rematch.report.finding import Cause, Finding, Gradients, Location, Row
 
 _MOST_ROWS = 400
 
@@ -27,6 +29,17 @@ def whereabouts(region: Region) -> locate.Whereabouts:
 
 def region_name(region: Region) -> str:
     return module_path(region.module) or function_name(region.call.fn)
+
+
+def with_engines_line(region: Region, places: list[Location]) -> list[Location]:
+    """A home-made engine is the user's own code, and may be the place for the fix."""
+    lines = (
+        frames.inside_backward().lines if region.call.traits.dialect and autograd.backward_id() >= 0 else ()
+    )
+    own = [frames.location(line, "recomputed here") for line in lines[:1] if line.origin is Origin.USER]
+    return (places + [one for one in own if all(one.line != other.line for other in places)])[
+        : locate.MOST_LOCATIONS
+    ]
 
 
 def first_line(error: BaseException) -> str:
@@ -121,7 +134,7 @@ class Evidence:
             **fields,
             "notes": [*fields.get("notes", []), consequence],
         }
-        places = locate.locations(lines, whereabouts(region))
+        places = with_engines_line(region, locate.locations(lines, whereabouts(region)))
         return Finding(cause, subject, headline, fix, locations=places, _rows=self.rows(), **fields)
 
     def rows(self) -> list[Row]:
