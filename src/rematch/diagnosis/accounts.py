@@ -113,16 +113,11 @@ class Accounts:
         row.kept_bytes += sum(fresh.values())
         row.seconds += attempt.seconds() if attempt.seconds else 0.0
         entry.largest, entry.last_node = max(entry.largest, Held(peak, len(made))), region.first_node
-        # What the pass has stored in the program's state is a side effect, and has findings of its own.
-        stored = (
-            memory.storages(one for one, _ in leaving(region, args, None).values()) if attempt.writes else {}
-        )
-        entry.recomputed |= {
-            one: size for one, size in made.items() if one not in survivors and one not in stored
-        }
+        if not (attempt.writes or region.writes):  # What a pass stores in the state has findings of its own.
+            entry.recomputed |= {one: size for one, size in made.items() if one not in survivors}
         if distributed.unawaited() > unawaited and entry.unawaited is None:
             entry.unawaited = lab().first_collective(attempt.conditions)
-        if lead := _kept_alive(region, forward, survivors, peak, lab):
+        if not attempt.conditions.restore and (lead := _kept_alive(region, forward, survivors, peak, lab)):
             yield lead
 
     def _entry(self, region: Region) -> _Entry:

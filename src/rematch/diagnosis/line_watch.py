@@ -83,6 +83,8 @@ class LineWatch(threading.local):
     def _on_event(self, frame: FrameType, event: str, _: Any) -> Any:
         if of_file(frame.f_code.co_filename) is not Origin.USER or compiler.is_compiling():
             return None
+        if frame.f_code.co_name in ("__setattr__", "__setitem__"):  # The line that assigns says more.
+            return None
         self._check()
         while event == "return" and (caller := frame.f_back) is not None:
             frame = caller

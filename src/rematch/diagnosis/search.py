@@ -173,6 +173,10 @@ def without_experiment(lab: Lab, failed: Attempt) -> Finding:
         return table.without_state(lab, failed).finding
     first, *others = (changes[0] for changes in lab.groups(sorted(left, key=_unlikelihood)).values())
     doubts = [unknown.NO_EXPERIMENT]
+    # Context variables differ in every GPU run, merely because backward has its own thread.
+    others = [
+        one for one in others if one.path.root is not Root.AMBIENT or one.path.aspect is not Aspect.VALUE
+    ]
     if others:
         doubts.append("this also differs: " + ", ".join(f"`{path_text(one.path)}`" for one in others[:3]))
     finding = table.of_change(Evidence(lab, failed), first, doubts)

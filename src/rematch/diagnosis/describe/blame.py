@@ -50,6 +50,8 @@ def key_of(region: Region, path: Path) -> str:
     model = _model_label(region, path.module)
     if path.aspect is Aspect.BUFFER:
         return f"state buffers of {type(path.module).__name__}{model}"
+    if path.parent is not None and path.parent.aspect is Aspect.PARAMETER and path.aspect is Aspect.VALUE:
+        return f"state {path.name} of weights{model}"
     return f"state {path.root.name} {path.group[1:]}{model}"
 
 

@@ -80,7 +80,7 @@ class Evidence:
 
     @property
     def stack(self) -> Stack | None:
-        found = self.op or self.saved
+        found = self.op or (self.saved if self.lab.region.call.traits.forward_has_grad else None)
         return None if found is None else found.stack
 
     def op_name(self) -> str | None:
