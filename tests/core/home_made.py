@@ -149,3 +149,38 @@ ENGINES = {
     "offload a method": lambda block, x: Offload.apply(block.forward, x),
     "offload a closure": lambda block, x: Offload.apply(lambda x: block(x), x),
 }
+
+
+class Invertible(nn.Module):
+    """It couples its halves once or twice. Its inverse runs those steps in the opposite order."""
+
+    def __init__(self, *steps):
+        super().__init__()
+        self.steps = nn.ModuleList(steps)
+
+    def forward(self, x):
+        a, b = x.chunk(2, -1)
+        for step in self.steps:
+            a, b = b, a + step(b)
+        return torch.cat([a, b], -1)
+
+    def inverse(self, y):
+        a, b = y.chunk(2, -1)
+        for step in reversed(self.steps):
+            a, b = b - step(a), a
+        return torch.cat([a, b], -1)
+
+
+class Inverting(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, function, inverse, x):
+        ctx.function, ctx.inverse, output = function, inverse, function(x)
+        ctx.save_for_backward(output)
+        return output
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = leaves([ctx.inverse(*ctx.saved_tensors)])
+        with torch.set_grad_enabled(True):
+            ctx.function(x).backward(gradient)
+        return None, None, x.grad

@@ -11,7 +11,18 @@ from torch import nn
 
 import rematch
 from core.correct import heard
-from core.home_made import ENGINES, Careful, Coupling, Offload, Reversible, Tiled, leaves, phase
+from core.home_made import (
+    ENGINES,
+    Careful,
+    Coupling,
+    Invertible,
+    Inverting,
+    Offload,
+    Reversible,
+    Tiled,
+    leaves,
+    phase,
+)
 from core.parts import WIDTH, Block, Scale, batch, call, source_of, stack
 from processes import ROOT, python
 from rematch.engines.passes import Passes
@@ -171,6 +182,35 @@ def test_inputs_that_are_computed_back_in_16_bits_are_no_fault():
     torch.manual_seed(0)
     stock = reference(lambda _: job(True))
     assert faults(job, stock, rematch.enabled()) == []
+
+
+def invertible(middle, between=lambda model: None, steps=1):
+    def job(on):
+        def loss_of(model):
+            x = torch.cat([batch(), batch()], -1).double()
+            for block in model:
+                x = Inverting.apply(block.forward, block.inverse, x) if on else block(x)
+            between(model)
+            return x.tanh().square().mean()
+
+        blocks = (Invertible(*(Block(middle()) for _ in range(steps))) for _ in range(2))
+        return train(nn.ModuleList(blocks).double(), loss_of)
+
+    return job
+
+
+def test_an_inverse_gets_the_forwards_state_too():
+    trial(invertible(nn.Identity)).assert_healthy()
+    trial(invertible(Scale, anneal)).assert_repaired("gradient", "module-state", "scale")
+    trial(invertible(dropout)).assert_repaired("gradient", "randomness", "dropout")
+    trial(invertible(lambda: nn.BatchNorm1d(WIDTH))).assert_repaired(
+        "running_mean", "repeated-side-effect", ""
+    )
+
+
+def test_an_inverse_that_draws_in_another_order_stops_the_run():
+    found = trial(invertible(dropout, steps=2))
+    assert found.stock != [] and "error[randomness]" in found.repaired[0]
 
 
 class FixedPoint(torch.autograd.Function):

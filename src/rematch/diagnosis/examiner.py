@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from rematch._torch import compiler, devices
-from rematch.diagnosis import memory, search
+from rematch.diagnosis import inverses, memory, search
 from rematch.diagnosis.causes import (
     collective_order,
     compile,
@@ -79,6 +79,14 @@ class Examiner:
     def examine_piece(self, region: Region, args: Sequence[Any], own: Sequence[Any] | None) -> Examination:
         """For a piece of the input that no forward had. The remedy comes from the forward's `own` piece."""
         lab = self.lab(region, args)
+        if region.call.inverse is not None:
+            try:
+                attempt, fault = inverses.run(lab, _is_unrepeatable(lab))
+                if fault is not None or attempt.error is not None:
+                    return Examination(None, fault, lab.discard(attempt).error)
+                return self._accept(lab, attempt, [])
+            finally:
+                lab.abandon()
         if drawn := next((one for one in lab.changes if one.path.aspect is Aspect.STREAM), None):
             return Examination(None, randomness.other_pieces(region, drawn.path))
         is_guess = _is_unrepeatable(lab) or bool(region.state.consumables)

@@ -55,6 +55,9 @@ class ForeignCall(Call):
         return frames.stack(False, self.caller)
 
     def run(self, args: Sequence[Any], context: AbstractContextManager[Any] | None) -> Any:
+        if self.inverse is not None:
+            with torch.no_grad():
+                return self.inverse(*args)
         split = len(args) - len(self._names)
         with torch.no_grad() if self.is_without_grad else nullcontext(), context or nullcontext():
             return self.fn(*args[:split], **dict(zip(self._names, args[split:], strict=True)), **self.kwargs)

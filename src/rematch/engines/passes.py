@@ -51,7 +51,7 @@ class Passes:
         self._actions: list[Callable[[], object]] = []
         self._at_node: dict[Label, Change] | None = None
         self._stack = frames.Stack()
-        self._is_recut = False
+        self._is_recut = self._is_told = False
 
     @property
     def only_region(self) -> Region | None:
@@ -115,6 +115,12 @@ class Passes:
     def again(self, key: Hashable, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         is_open = key in self.regions and autograd.backward_id() >= 0 and not threadstate.is_tracing()
         ask = self.policy.shield(self._pair, key, args, kwargs) if is_open else None
+        if (
+            key not in self.regions
+            and autograd.backward_id() >= 0
+            and not (torch.is_grad_enabled() or kwargs)
+        ):
+            ask = self.policy.shield(self._as_inverse, fn, args)
         if ask is not None and (attempt := go_on(ask())) is not None:
             return attempt.output
         covered = safety_net.count()
@@ -141,6 +147,22 @@ class Passes:
         own, self._is_recut = None if self._is_recut else _call(region).own_inputs(), True
         self.tell_unchecked(_OTHER_PIECES)
         return partial(self.policy.recut, region, inputs, own)
+
+    def _as_inverse(self, fn: Any, args: Sequence[Any]) -> Callable[[], Attempt | Stop | None] | None:
+        """A function that gets the forward's outputs, without grad, is taken to compute its inputs back."""
+        region = self.only_region
+        if region is None or region.output_gap(args) > MOST_INPUT_NOISE:
+            return None
+        call = _call(region)
+
+        def ask() -> Attempt | Stop | None:
+            call.inverse = fn
+            try:
+                return self.policy.recut(region, args, None)
+            finally:
+                call.inverse = None
+
+        return ask
 
     def _nearest(
         self, pairs: list[tuple[Region, list[Any]]], is_alone: bool
@@ -187,6 +209,10 @@ class Passes:
         )
 
     def tell_unchecked(self, why: str) -> None:
+        """Once for each application."""
+        if self._is_told:
+            return
+        self._is_told = True
         self.policy.tell(Unchecked(self.dialect.name, why, frames.places(self._stack, "applied here")))
 
 

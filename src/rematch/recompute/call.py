@@ -52,6 +52,9 @@ class Call(abc.ABC):
 
     def __init__(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], traits: Traits) -> None:
         self.fn, self.kwargs, self.traits = fn, kwargs, traits
+        self.inverse: Any = (
+            None  # set while the engine asks for this function's inverse to be run in its place
+        )
         self._weak = [isinstance(arg, Tensor) for arg in args]
         self._args = [weakref.ref(arg) if weak else arg for arg, weak in zip(args, self._weak, strict=True)]
 

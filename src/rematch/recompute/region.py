@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -236,8 +237,18 @@ class Region:
                 if first is not None and _memory(one) not in stored
                 for each in (first, fingerprint.take(one, first))
             ]
-        fetched = fingerprint.fetch(prints)
-        return max(map(fingerprint.distance, fetched[::2], fetched[1::2]), default=0.0)
+        return _widest(prints)
+
+    def output_gap(self, values: Sequence[Any]) -> float:
+        """How far these are from the outputs of a forward without grad."""
+        saves, given = self.expected or Saves(), [one for one in values if isinstance(one, Tensor)]
+        if not saves.prints or saves.forms != [(one.shape, one.dtype) for one in given]:
+            return math.inf
+        with threadstate.Unobserved(), threadstate.without_autocast():
+            prints = [
+                each for at, one in saves.prints.items() for each in (one, fingerprint.take(given[at], one))
+            ]
+        return _widest(prints)
 
     def learn_input_noise(self, gap: float) -> bool:
         """A hook or an engine may hand back the inputs rounded. Return whether they are more so than was known."""
@@ -276,6 +287,12 @@ def record_output(recorder: Recorder, output: Any) -> None:
             record_output(recorder, value)
     elif isinstance(output, Tensor) and not output.is_inference():
         recorder.add(output)
+
+
+def _widest(pairs: list[Fingerprint | None]) -> float:
+    """The largest distance between a fingerprint at an even place and the next."""
+    fetched = fingerprint.fetch(pairs)
+    return max(map(fingerprint.distance, fetched[::2], fetched[1::2]), default=0.0)
 
 
 def _memory(tensor: Tensor) -> tuple[int, int]:

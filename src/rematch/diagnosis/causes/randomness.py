@@ -71,14 +71,16 @@ def skipped_draw(
     )
 
 
-def other_pieces(region: Region, stream: Path) -> Finding:
-    """No position of the stream gives other pieces of the input the numbers that the forward's pieces got."""
+def other_pieces(
+    region: Region, stream: Path, how: str = "recomputes it on other pieces of the input"
+) -> Finding:
+    """No position of the stream gives a pass that draws in another order the numbers that the forward got."""
     block, name, dialect = region_name(region), path_text(stream), region.call.traits.dialect
     engine = "its engine" if dialect is None else dialect.name
     return Finding(
         Cause.RANDOMNESS,
         f"dropout or other draws from {name}",
-        f"`{block}` draws random numbers, and {engine} recomputes it on other pieces of the input",
+        f"`{block}` draws random numbers, and {engine} {how}",
         f"set the dropout in `{block}` to 0, or apply it outside {engine}",
         module=block,
         locations=locate.locations([], whereabouts(region)),
