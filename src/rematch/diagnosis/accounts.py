@@ -41,6 +41,7 @@ class _Forward:
     saved: Storages
     stored: list[tuple[Storages, Path]]  # tensors that it left in the program's state
     inputs: Storages
+    weights: set[int]  # among the saved tensors
 
 
 @dataclass
@@ -78,7 +79,9 @@ class Accounts:
         left = leaving(region, args, None).values() if region.writes else ()
         stored = [(memory.activations(region, args, [tensor]), path) for tensor, path in left]
         inputs = memory.storages(memory.without_weights([*args, *region.call.kwargs.values()]))
-        self._forwards[region] = _Forward(memory.activations(region, args, saved), stored, inputs)
+        self._forwards[region] = _Forward(
+            memory.activations(region, args, saved), stored, inputs, memory.weights_among(saved)
+        )
 
     def before_recomputation(self, region: Region) -> tuple[Storages, int]:
         """What of the forward is still alive, and how many collectives await a wait."""
@@ -101,7 +104,7 @@ class Accounts:
         (survivors, unawaited), forward = before, self._forwards.get(region)
         if forward is None:
             return
-        made = memory.activations(region, args, memory.saved_in(region, attempt))
+        made = memory.activations(region, args, memory.saved_in(region, attempt, forward.weights))
         peak, entry = sum(made.values()), self._entry(region)
         # A forward without grad saved nothing, so whatever of it is alive takes the place of what was dropped.
         is_saved = forward.saved.__contains__ if region.call.traits.forward_has_grad else bool
@@ -182,7 +185,9 @@ class Accounts:
             entry, earlier = entries[site], self._earlier[site]
             if entry.unawaited and earlier.unawaited and distributed.unawaited() > self._unawaited > 0:
                 yield Lead.of(ineffective.unawaited(entry.row.name, entry.where, *entry.unawaited))
-            elif memory.alive(earlier.recomputed) and memory.alive(entry.recomputed):
+            elif memory.alive(earlier.recomputed).keys() - entry.recomputed.keys() and memory.alive(
+                entry.recomputed
+            ):
                 yield Lead(ineffective.LEAK, partial(self._confirmed_leak, entry, earlier))
 
     def _confirmed_leak(self, entry: _Entry, earlier: _Entry) -> Finding | None:

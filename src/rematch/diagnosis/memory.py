@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -55,10 +55,17 @@ def held_by(region: Region, args: Sequence[Any], tensors: Iterable[Any]) -> Held
     return Held(sum(found.values()), len(found))
 
 
-def saved_in(region: Region, attempt: Attempt) -> list[Tensor]:
-    """What an accepted recomputation holds: in its boxes, or in the graph that backward is about to run through."""
+def weights_among(saved: Sequence[Tensor]) -> set[int]:
+    return {at for at, one in enumerate(saved) if _is_weights(one)}
+
+
+def saved_in(region: Region, attempt: Attempt, weights: Container[int]) -> list[Tensor]:
+    """What an accepted recomputation holds: in its boxes, or in the graph that backward is about to run through.
+
+    A box has a detached tensor, so only the forward could tell which places hold `weights`.
+    """
     if region.call.traits.forward_has_grad:
-        return [box[0] for box in attempt.boxes]
+        return [box[0] for at, box in enumerate(attempt.boxes) if at not in weights]
     outputs = top_level(tuple(attempt.output) if isinstance(attempt.output, list) else attempt.output)
     nodes = autograd.nodes_from([one.grad_fn for one in outputs], attempt.first_node)
     return [tensor for node in nodes for tensor in autograd.saved_by(node)]
