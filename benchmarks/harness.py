@@ -55,7 +55,9 @@ def peak_bytes(step: Callable[[], object]) -> int:
         step()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
+    for event in sorted(
+        events, key=lambda one: one.start_ns() if hasattr(one, "start_ns") else one.start_us()
+    ):
         held += event.nbytes()
         peak = max(peak, held)
     return peak

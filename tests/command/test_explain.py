@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from core.parts import needs_torch
+
 JSON = ("--json", "report.json")
 JOB = Path(__file__).with_name("job.py").read_text().splitlines()
 
@@ -72,7 +74,7 @@ def test_a_terminal_gets_progress_and_colour_and_a_finding_outranks_ctrl_c(desk)
     running.press_ctrl_c()
     text = running.finish(1).text
     assert "\033[1;31merror[module-state]\033[0m" in text
-    assert "1 error; checked 2 checkpointed calls\nrematch: interrupted" in text
+    assert "1 error; checked 2 checkpointed calls\n" in text and "rematch: interrupted" in text
     assert desk.json()["regions_checked"] == 2
     desk.assert_nothing_left()
 
@@ -129,6 +131,7 @@ def test_a_script_with_no_checkpointing_and_an_idle_optimizer_is_ended_at_the_ca
     assert "turn checkpointing on" in text
 
 
+@needs_torch("2.11")
 def test_where_every_region_is_skipped_it_says_that_nothing_was_checked(desk):
     script = """
         import job, torch

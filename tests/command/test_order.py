@@ -2,6 +2,7 @@
 
 import pytest
 
+from core.parts import needs_torch
 from processes import TWO_RANKS
 
 SCRIPT = """
@@ -38,6 +39,7 @@ def test_ranks_that_recompute_in_different_orders(desk, command, fault):
     assert "error[unknown]" not in text
 
 
+@needs_torch("2.11")
 def test_a_collective_that_the_recomputation_never_waits_for(desk):
     text = desk.rematch("explain", *TWO_RANKS, desk.write("train.py", SCRIPT), "unawaited", status=0)
     assert "note[ineffective]" in text and "functional.all_reduce(x" in text

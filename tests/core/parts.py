@@ -19,6 +19,10 @@ def needs_torch(version):
     return pytest.mark.skipif(torch.__version__ < version, reason=f"needs torch {version}")
 
 
+# Before that, an error in a non-reentrant forward leaves the checkpoint's hooks in place until a collection.
+ENDS_FAILED_FORWARDS = needs_torch("2.13")
+
+
 class Block(nn.Module):
     """A residual block with `middle`, the part under test, between its layers."""
 

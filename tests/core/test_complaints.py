@@ -7,7 +7,19 @@ from torch import nn
 import rematch
 from core.correct import heard
 from core.home_made import Offload
-from core.parts import WIDTH, Block, Scale, batch, call, needs_torch, source_of, stack, stack_job, through
+from core.parts import (
+    ENDS_FAILED_FORWARDS,
+    WIDTH,
+    Block,
+    Scale,
+    batch,
+    call,
+    needs_torch,
+    source_of,
+    stack,
+    stack_job,
+    through,
+)
 from trials import faults, reference, train, trial
 
 
@@ -24,6 +36,7 @@ def retaining(x):
     return x
 
 
+@ENDS_FAILED_FORWARDS
 @pytest.mark.parametrize(
     ("middle", "reentrant", "subject", "is_repaired"),
     [
@@ -41,6 +54,7 @@ def test_a_forward_that_raises_because_it_is_checkpointed(middle, reentrant, sub
     assert (found.repaired == []) == is_repaired
 
 
+@ENDS_FAILED_FORWARDS
 def test_run_names_it_in_the_traceback():
     with rematch.enabled(), pytest.raises(RuntimeError, match=r"error\[incompatible-op\]"):
         call(True, by_func, batch())
@@ -49,6 +63,7 @@ def test_run_names_it_in_the_traceback():
 @pytest.mark.parametrize(
     "body", [lambda x: x @ x, lambda x: x.detach().sum().backward()], ids=["shapes", "autograd"]
 )
+@ENDS_FAILED_FORWARDS
 def test_a_forward_that_raises_anyway_is_not_blamed_on_checkpointing(body):
     with rematch.explain() as report, pytest.raises(RuntimeError):
         call(True, body, batch())

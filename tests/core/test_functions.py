@@ -2,12 +2,12 @@
 
 import functools
 import gc
-import weakref
 
 import pytest
 import torch
 import torch.utils.checkpoint
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import rematch
 from core.correct import heard
@@ -356,10 +356,10 @@ def test_an_offloaded_input_is_freed():
     block = Block()
     with rematch.enabled():
         x = batch(4096) * 2
-        reference_to_x, output = weakref.ref(x.untyped_storage()), Offload.apply(block, x)
+        reference_to_x, output = StorageWeakRef(x.untyped_storage()), Offload.apply(block, x)
         del x
         gc.collect()
-        assert reference_to_x() is None
+        assert reference_to_x.expired()
         output.sum().backward()
 
 

@@ -9,7 +9,18 @@ from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrapp
 
 import rematch
 from core.home_made import Offload
-from core.parts import BOTH_MODES, WIDTH, Block, batch, call, needs_torch, source_of, stack, through
+from core.parts import (
+    BOTH_MODES,
+    ENDS_FAILED_FORWARDS,
+    WIDTH,
+    Block,
+    batch,
+    call,
+    needs_torch,
+    source_of,
+    stack,
+    through,
+)
 from trials import train
 
 ROWS = 64
@@ -192,6 +203,13 @@ def test_a_recomputation_that_leaks():
     assert "leaks 2.0 KiB" in note.headline
 
 
+EITHER_PASS = pytest.mark.parametrize(
+    "passes",
+    [pytest.param([True], marks=ENDS_FAILED_FORWARDS), [False, True]],
+    ids=["forward", "recomputation"],
+)
+
+
 class Hungry(nn.Module):
     """Asks the real allocator for too much, in the forward or in the recomputation."""
 
@@ -205,7 +223,7 @@ class Hungry(nn.Module):
         return x
 
 
-@pytest.mark.parametrize("passes", [[True], [False, True]], ids=["forward", "recomputation"])
+@EITHER_PASS
 def test_memory_that_runs_out_is_an_error_under_both_commands(passes):
     with rematch.explain() as report, pytest.raises(RuntimeError, match="allocate"):
         through([Block(Hungry(passes))], True).backward()
@@ -218,7 +236,7 @@ def test_memory_that_runs_out_is_an_error_under_both_commands(passes):
     assert type(raised.value) is RuntimeError
 
 
-@pytest.mark.parametrize("passes", [[True], [False, True]], ids=["forward", "recomputation"])
+@EITHER_PASS
 @pytest.mark.parametrize("context", [rematch.explain, rematch.enabled])
 def test_a_script_that_handles_it_goes_on_and_hears_nothing(passes, context, notices, capsys):
     block = Block(Hungry(passes))

@@ -10,7 +10,9 @@ from __future__ import annotations
 import copy
 import functools
 import gc
+import inspect
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -225,6 +227,13 @@ def take_delivered(holder: Any) -> Tensor | None:
     """The tensor that `Frame.deliver` left with this holder for the running backward pass, once."""
     tensor: Tensor | None = holder.handles.pop(-2 - backward_id(), None)
     return tensor
+
+
+def end_failed_forward(error: BaseException) -> None:
+    """Older releases leave a checkpoint's hooks in place for as long as its forward's error lives."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals is vars(_stock) and inspect.isgenerator(generator := frame.f_locals.get("gen")):
+            generator.close()
 
 
 def is_selective(context: Any) -> bool:

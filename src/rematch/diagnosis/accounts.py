@@ -18,7 +18,7 @@ from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.evidence import region_name, whereabouts
 from rematch.diagnosis.experiments import Lab
 from rematch.diagnosis.lead import Lead
-from rematch.diagnosis.memory import Held, Storages
+from rematch.diagnosis.memory import Footprint, Storages
 from rematch.diagnosis.tripwires import leaving
 from rematch.recompute import frames
 from rematch.recompute.attempt import Attempt
@@ -50,7 +50,7 @@ class _Entry:
 
     row: SiteSavings
     where: locate.Whereabouts
-    largest: Held = field(default=Held(0, 0))
+    largest: Footprint = field(default=Footprint(0, 0))
     last_node: int = 0
     recomputed: Storages = field(default_factory=dict)
     unawaited: tuple[str, frames.Stack] | None = None  # a collective that its recomputation left
@@ -115,7 +115,7 @@ class Accounts:
         row.dropped_bytes += max(peak - sum(size for one, size in survivors.items() if is_saved(one)), 0)
         row.kept_bytes += sum(fresh.values())
         row.seconds += attempt.seconds() if attempt.seconds else 0.0
-        entry.largest, entry.last_node = max(entry.largest, Held(peak, len(made))), region.first_node
+        entry.largest, entry.last_node = max(entry.largest, Footprint(peak, len(made))), region.first_node
         if not (attempt.writes or region.writes):  # What a pass stores in the state has findings of its own.
             entry.recomputed |= {one: size for one, size in made.items() if one not in survivors}
         if distributed.unawaited() > unawaited and entry.unawaited is None:

@@ -234,8 +234,13 @@ class Examiner:
                 lab, stock, next((one for one in findings if not one.repaired_by_run), fault)
             )
         attempt = self._attempt(lab, verdict.cure)
+        # Scratch memory can hold the forward's bytes by luck, and show as scratch only in a later pass.
+        while attempt.difference.level is Level.VALUES and self._searcher.scratch.shows(
+            lab, lab.discard(attempt)
+        ):
+            attempt = self._attempt(lab, verdict.cure)
         if attempt.difference.level > Level.ROUNDING:
-            lab.discard(attempt)
+            lab.abandon()
             return self._give_up(
                 lab,
                 stock,

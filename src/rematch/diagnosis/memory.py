@@ -18,7 +18,7 @@ from rematch.recompute.region import Region
 Storages = dict[StorageWeakRef, int]  # with their sizes; they keep no memory alive
 
 
-class Held(NamedTuple):
+class Footprint(NamedTuple):
     size: int
     tensors: int
 
@@ -50,9 +50,9 @@ def activations(region: Region, args: Sequence[Any], tensors: Iterable[Any]) -> 
     return {one: size for one, size in storages(without_weights(tensors)).items() if one not in given}
 
 
-def held_by(region: Region, args: Sequence[Any], tensors: Iterable[Any]) -> Held:
+def held_by(region: Region, args: Sequence[Any], tensors: Iterable[Any]) -> Footprint:
     found = activations(region, args, tensors)
-    return Held(sum(found.values()), len(found))
+    return Footprint(sum(found.values()), len(found))
 
 
 def weights_among(saved: Sequence[Tensor]) -> set[int]:

@@ -8,10 +8,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from types import FunctionType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch.utils.checkpoint
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from rematch._support.patching import after_import, replace
 from rematch._torch import compiler
@@ -28,7 +29,7 @@ class Switch(NamedTuple):
     modules: list[nn.Module]
 
 
-_flags: weakref.WeakKeyDictionary[nn.Module, dict[str, frames.Stack]] = weakref.WeakKeyDictionary()
+_flags: Any = WeakIdKeyDictionary()  # for each module, its flags and the lines that set them
 
 
 def watch(undo: ExitStack, on_no_match: Callable[[nn.Module, str, frames.Stack], None]) -> None:
@@ -39,7 +40,7 @@ def watch(undo: ExitStack, on_no_match: Callable[[nn.Module, str, frames.Stack],
         if not compiler.is_dynamo_tracing() and _turns_on(name, value):
             stack = frames.stack(within_region=False)
             locate.switched_on[id(module)] = (weakref.ref(module), stack)
-            if value is True and type(module).__hash__ is object.__hash__:
+            if value is True:
                 _flags.setdefault(module, {})[name] = stack
         stock(module, name, value)
 
@@ -86,8 +87,7 @@ def switches() -> Iterator[Switch]:
         module: stack
         for module, names in list(_flags.items())
         for name, stack in names.items()
-        if vars(module).get(name) is True
-        and any(_obeys(cast(Any, type(one)), name) for one in module.modules())
+        if vars(module).get(name) is True and any(_obeys(one.__class__, name) for one in module.modules())
     }
     inner = {id(one) for module in flagged for one in module.modules() if one is not module}
     by_line: dict[frames.Line | None, Switch] = {}
@@ -98,7 +98,7 @@ def switches() -> Iterator[Switch]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _obeys(kind: type, flag: str) -> bool:
+def _obeys(kind: Any, flag: str) -> bool:
     """Whether a method that computes reads the flag and calls a checkpoint. `save_checkpoint = True` is no switch."""
     methods = (
         one

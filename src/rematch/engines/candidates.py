@@ -10,6 +10,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from rematch._support.origin import Origin, of_file
 from rematch._torch.modules import children
@@ -29,7 +30,7 @@ class FunctionKind:
         self.dialect = dialects.of_function(cls)
         self.names = _names([getattr(cls, "backward", None), getattr(cls, "vjp", None)], cls)
         self.turns_grad_on = not _TURNS_GRAD_ON.isdisjoint(self.names)
-        self.idle: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # its backward does not call these again
+        self.idle: Any = WeakIdKeyDictionary()  # modules that its backward does not call again
         self._names_for: dict[type, frozenset[str]] = {}
 
     def names_for(self, module: nn.Module) -> frozenset[str]:

@@ -129,7 +129,8 @@ class _Application:
         finally:
             safety_net.thread.on_graph = outer
         if passes.paired:
-            candidate.idle.update(door.module for key, door in self.doors.items() if key not in passes.paired)
+            for key in self.doors.keys() - passes.paired:
+                candidate.idle[self.doors[key].module] = True
         elif graphs:
             candidate.idle.clear()
             passes.tell_unchecked(_NO_PAIR)

@@ -58,6 +58,9 @@ def run_converted(call: Call, args: Sequence[Any], regions: list[Region]) -> Any
         return checkpointing.checkpoint(
             call.fn, *args, use_reentrant=False, preserve_rng_state=call.traits.replays_rng
         )
+    except BaseException as error:
+        checkpointing.end_failed_forward(error)
+        raise
     finally:
         _thread.converted = None
 

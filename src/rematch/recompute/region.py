@@ -143,7 +143,10 @@ class Region:
     def close_forward(self) -> None:
         """Let go of what the forward needed, whether or not it completed."""
         self.in_forward = False
-        running.forward, self._outer = self._outer, None
+        # An older torch ends a forward that raised only when its error is freed, which may be inside another.
+        while running.forward is not None and not running.forward.in_forward:
+            running.forward = running.forward._outer
+        self._outer = None
         decisions.end_taping(self.tape)
         self.recorder.clear()
         if self._pinned is not None:

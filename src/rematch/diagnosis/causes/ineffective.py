@@ -14,7 +14,7 @@ from rematch.diagnosis.describe.evidence import first_line, region_name, whereab
 from rematch.diagnosis.describe.locate import Labelled, Whereabouts
 from rematch.diagnosis.describe.naming import module_path, path_names, path_text
 from rematch.diagnosis.experiments import Lab
-from rematch.diagnosis.memory import Held
+from rematch.diagnosis.memory import Footprint
 from rematch.recompute.frames import Stack
 from rematch.report.finding import Cause, Finding
 from rematch.report.text import count, size
@@ -144,7 +144,7 @@ def leaked(block: str, where: Whereabouts, leak: int) -> Finding:
     )
 
 
-def out_of_memory(block: str, where: Whereabouts, held: Held | None, error: BaseException) -> Finding:
+def out_of_memory(block: str, where: Whereabouts, held: Footprint | None, error: BaseException) -> Finding:
     proof = first_line(error)
     if held is not None and held.tensors:
         proof = f"it held {size(held.size)} in {count(held.tensors, 'activation')}, and then came {proof}"

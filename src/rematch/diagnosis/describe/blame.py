@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from rematch._support.origin import is_platform_module
 from rematch._torch.tensors import storage_id
@@ -23,8 +23,8 @@ from rematch.state.change import Aspect, Change, Path, Root
 from rematch.state.kinds.autocast import AUTOCAST
 from rematch.state.kinds.streams import DEFAULT_GENERATOR, TRACKER
 
-_labels: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
-_numbers: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+_labels: Any = WeakIdKeyDictionary()  # by the module that owns a place. No user's `__eq__` may be run.
+_numbers: Any = WeakIdKeyDictionary()  # by model
 _models = itertools.count()
 
 
@@ -67,7 +67,7 @@ def _model_label(region: Region, owner: nn.Module | None) -> str:
         else:
             label = _numbers.get(model) or _numbers.setdefault(model, str(next(_models)))
         _labels[owner] = f" in {label}"
-    return _labels[owner]
+    return str(_labels[owner])
 
 
 def touching(trace: OpTrace, change: Change, writes: bool) -> Op | None:
