@@ -601,6 +601,10 @@ INNER_AUTOGRAD = {
     },
     "inner func.grad": kind(Differentiating, (True,), by="func.grad"),
 }
+if torch.__version__ < "2.4":  # It refuses every transform under a checkpoint's hooks.
+    INNER_AUTOGRAD = {
+        name: one for name, one in INNER_AUTOGRAD.items() if "func" not in name and "vmap" not in name
+    }
 KINDS = STAGING | SWAPPING | ON_CTX | REPLAY | FIRST_USE | OTHER_WRITERS | INNER_AUTOGRAD
 PADDING = {"plain blocks": kind(Plain)}
 

@@ -285,6 +285,8 @@ class Examiner:
         if attempt.conditions.replays and attempt.difference.flips and not self.stock_first:
             self.tell_of_flips(attempt.difference.flips, whereabouts(region))
         region.recomputed = attempt.saves if attempt.saves.overwritten else None
+        is_needed = region.recomputed is not None and region.call.traits.forward_has_grad
+        region.recomputed_from = lab.args if is_needed else ()
         if not (attempt.writes or region.writes):
             return Examination(attempt)
         try:
@@ -320,10 +322,8 @@ class Examiner:
     def note(self, region: Region, event: Event) -> Lead | None:
         """Tell of a fault that the engine has served. Return one that it could not."""
         if isinstance(event, Unpacked):
-            is_alive = all(arg is not None for arg in region.call.args)
-            return mutated_saved_result.overwritten_save(
-                region, event.index, lambda: self.lab(region, region.call.args) if is_alive else None
-            )
+            lab = partial(self.lab, region, region.recomputed_from)
+            return mutated_saved_result.overwritten_save(region, event.index, lab)
         if isinstance(event, ResultsSpent):
             follow(Lead.of(double_unpack.second_backward(region)), self.audience)
         elif isinstance(event, UnpackedTwice) and event.error is not None:

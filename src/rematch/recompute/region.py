@@ -87,6 +87,7 @@ class Region:
         self.expected: Saves | None = None
         self.writes: dict[Label, Write] = {}  # the forward's, by their path's key
         self.recomputed: Saves | None = None  # of the latest recomputation, if that overwrote a saved tensor
+        self.recomputed_from: Sequence[Any] = ()  # and its inputs then, which the engine holds too
         self.kept: list[Kept] = []
         self.tape = decisions.DecisionTape(partial(_inputs, call))
         self.input_prints: list[Fingerprint | None] = []  # in a checked call

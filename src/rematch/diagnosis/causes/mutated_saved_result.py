@@ -11,7 +11,7 @@ from rematch.diagnosis.describe.evidence import Evidence, region_name, whereabou
 from rematch.diagnosis.describe.naming import module_path, path_text
 from rematch.diagnosis.experiments import Lab
 from rematch.diagnosis.lead import Explanation, Lead
-from rematch.diagnosis.op_trace import Op, OpTrace, apart
+from rematch.diagnosis.op_trace import Op, apart
 from rematch.recompute import fingerprint
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.region import Region
@@ -21,7 +21,7 @@ from rematch.report.finding import Cause, Finding
 from rematch.state.change import Change
 
 
-def overwritten_save(region: Region, at: int, lab: Callable[[], Lab | None]) -> Lead | None:
+def overwritten_save(region: Region, at: int, lab: Callable[[], Lab]) -> Lead | None:
     """Backward took a tensor that the region wrote after saving it. Autograd's own check is off in a checkpoint."""
     saves = region.recomputed or Saves()
     at_save, at_end = fingerprint.fetch([saves.early.get(at), saves.prints.get(at)])
@@ -31,7 +31,7 @@ def overwritten_save(region: Region, at: int, lab: Callable[[], Lab | None]) -> 
 
     def make() -> Finding:
         found = lab()
-        trace = OpTrace() if found is None else found.trace(region.site.remedy.conditions(found.changes))
+        trace = found.trace(region.site.remedy.conditions(found.changes))
         writers = [op for op in trace.ops if op.writes]
         same_input = (op for op in writers if op.inputs[0] and not apart(op.inputs[:1], [at_save], 0.0))
         return _overwritten_save(saved, next(same_input, next(iter(writers[::-1]), None)), region)
