@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from rematch.planner.kernels import AttentionKernels
 from rematch.planner.measure.tape import OpCost
 
 
@@ -53,7 +54,11 @@ class Hardware:
     region_seconds: float = 0.0
     attention: float | None = None  # where it was timed apart from matrix products
     calibrated: bool = False
-    before_ampere: bool = False  # no flash attention, and no fused attention at all in bfloat16
+    kernels: AttentionKernels = AttentionKernels.FLASH
+
+    @property
+    def before_ampere(self) -> bool:
+        return self.kernels is AttentionKernels.EFFICIENT
 
     @property
     def workspace(self) -> int:
@@ -108,6 +113,7 @@ def overridden(
     interconnect: str | float | None,
     tflops: float | None,
     bandwidth: float | None,
+    node_devices: int = _DEVICES_IN_A_NODE,
 ) -> Hardware:
     if tflops is not None:
         rate = _positive("tflops", tflops) * 1e12
@@ -115,7 +121,7 @@ def overridden(
     if bandwidth is not None:
         hardware = replace(hardware, bandwidth=_positive("bandwidth", bandwidth) * 1e9)
     if interconnect is None:
-        between_nodes = _LINKS["infiniband"] * 1e9 * _REACHED if devices > _DEVICES_IN_A_NODE else math.inf
+        between_nodes = _LINKS["infiniband"] * 1e9 * _REACHED if devices > node_devices else math.inf
         return replace(hardware, link=min(hardware.link, between_nodes))
     name = str(interconnect).strip().lower()
     if name in _LINKS:

@@ -1,7 +1,9 @@
 """The training job that is planned for, read from the user's settings and checked."""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from rematch.planner.options import check_counts, one_of
 from rematch.planner.parallelism.base import Parallelism
@@ -20,6 +22,12 @@ class Job:
     parallelism: Parallelism
     precision: Precision
     global_batch: int | None  # None for no gradient accumulation
+    offload: tuple[str, ...] = ()  # what is kept in main memory
+    node_devices: int = 1
+
+    @property
+    def default_headroom(self) -> float:
+        return 0.1
 
     @property
     def devices(self) -> int:
@@ -49,9 +57,15 @@ class Job:
 
 
 def read_job(
-    devices: int, strategy: str | None, precision: str, no_sync: bool, global_batch: int | None
+    devices: int,
+    strategy: str | Mapping[str, Any] | None,
+    precision: str,
+    no_sync: bool,
+    global_batch: int | None,
+    offload: Iterable[str] = (),
+    node_devices: int | None = None,
 ) -> Job:
-    check_counts(devices=devices, global_batch=global_batch)
+    check_counts(devices=devices, global_batch=global_batch, node_devices=node_devices)
     default = SingleDevice if devices == 1 else Fsdp1
     kind = _STRATEGIES[one_of("strategy", strategy, _STRATEGIES)] if strategy else default
     if (kind is SingleDevice) != (devices == 1):
@@ -60,4 +74,10 @@ def read_job(
         )
     if global_batch is not None and global_batch % devices:
         raise ValueError(f"a global batch of {global_batch} cannot be split evenly over {devices} devices")
-    return Job(kind(devices, no_sync), PRECISIONS[one_of("precision", precision, PRECISIONS)], global_batch)
+    return Job(
+        kind(devices, no_sync),
+        PRECISIONS[one_of("precision", precision, PRECISIONS)],
+        global_batch,
+        tuple(offload),
+        node_devices or min(devices, 8),
+    )

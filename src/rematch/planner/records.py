@@ -27,6 +27,7 @@ class RecomputedModule:
     module: str  # its path within the block; "" for the block itself
     keep: tuple[str, ...]  # results that are kept all the same, as in `mm.2` for its third `mm`
     buffers: tuple[str, ...]  # those that its forward writes
+    keep_names: tuple[str, ...] = ()  # the user's names for `keep`, in its order, as in `q_proj`
 
 
 Region = RecomputedModule  # its name in plans that release 0.1.0 pickled
@@ -88,6 +89,8 @@ class Model:
     fingerprint: str  # of all that lies outside the blocks
     parameters: int
     trainable: int
+    weight_dtype: str = ""  # as the weights are stored
+    attention: str = ""  # transformers' name for the kind, as in `sdpa`
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,15 @@ class Setup:
     tflops: float
     bandwidth: float  # GB/s
     interconnect: float  # GB/s
+    lora: int | None = None  # the rank of the adapters that planning added
+    lora_targets: tuple[str, ...] = ()
+    quantize: str | None = None
+    loss: str | None = None  # "fused", or None for the model's or the user's own
+    offload: tuple[str, ...] = ()  # what is kept in main memory
+    sample_elements: int | None = None  # of one sample of the planned batch
+    longest: bool = False  # `seq_len` is the longest that fits
+    image_size: int | None = None
+    node_devices: int | None = None
 
     @property
     def limit_bytes(self) -> int:

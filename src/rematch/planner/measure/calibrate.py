@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from rematch.planner.hardware import Hardware, from_table, table_name
+from rematch.planner.kernels import AttentionKernels
 
 _SMALL_OPS = 50
 
@@ -71,7 +72,9 @@ def calibrate(name: str, dtype: torch.dtype) -> Hardware:
         name, memory = properties.name, properties.total_memory
         link = from_table(table_name(name) or "A40").link  # PCIe, unless the table knows better
         hook_seconds = region_seconds = 0.0
+        kernels = AttentionKernels.of(None if torch.version.hip else (properties.major, properties.minor))
     else:
+        kernels = AttentionKernels.FLASH
         name, memory, link = "CPU", _physical_memory(), bandwidth / 4  # copied in and out on both sides
     return Hardware(
         name=name,
@@ -87,7 +90,7 @@ def calibrate(name: str, dtype: torch.dtype) -> Hardware:
         region_seconds=region_seconds,
         attention=attention,
         calibrated=True,
-        before_ampere=cuda and properties.major < 8,
+        kernels=kernels,
     )
 
 
