@@ -10,6 +10,7 @@ from rematch.report.files import check_writable, write_text
 _PLAN_OPTIONS = (
     *("seq_len", "global_batch", "micro_batch", "precision", "optimizer", "checkpointing", "blocks"),
     *("gpu", "devices", "memory", "headroom", "strategy", "no_sync", "interconnect", "tflops", "bandwidth"),
+    *("lora", "lora_targets", "quantize", "loss", "image_size", "offload", "node_devices"),
 )
 
 
@@ -25,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME|FOLDER|FILE.py:FACTORY",
         help="a Hugging Face model, of which only the config is read, or a function that builds yours",
     )
-    job("--seq-len", type=int, metavar="N", help="tokens per sample")
+    job("--seq-len", type=_length, metavar="N|max", help="tokens per sample, or the most that fit")
+    job("--image-size", type=int, metavar="N", help="pixels along each side of a sample's image")
     job(
         "--global-batch",
         type=int,
@@ -41,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     job(
         "--optimizer",
         metavar="NAME",
-        help="adamw (default), adamw-fused, adam, adafactor, sgd or sgd-momentum",
+        help="adamw (default), adamw-fused, adamw-8bit, adam, adafactor, sgd or sgd-momentum",
     )
     job(
         "--checkpointing",
@@ -49,6 +51,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="auto (default), whole-blocks (no partial recomputation), none or full",
     )
     job("--blocks", nargs="+", metavar="CLASS", help="classes to checkpoint and shard (default: found)")
+
+    tuning = parser.add_argument_group("fine-tuning").add_argument
+    tuning("--lora", type=int, metavar="RANK", help="freeze the model and train LoRA adapters")
+    tuning(
+        "--lora-targets", nargs="+", metavar="NAME", help="layers to adapt (default: all linear but the head)"
+    )
+    tuning("--quantize", metavar="NAME", help="nf4 or int8: store the frozen weights as bitsandbytes does")
+    tuning("--loss", metavar="NAME", help="fused: a head and loss that never hold all logits")
 
     machine = parser.add_argument_group("the machine").add_argument
     machine(
@@ -58,11 +68,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: the device at hand)",
     )
     machine("--devices", type=int, metavar="N", help="data-parallel devices (default: 1)")
+    machine("--node-devices", type=int, metavar="N", help="devices in one node (default: all, up to 8)")
     machine("--memory", metavar="SIZE", help="per device, such as 44GiB (default: all that it has)")
-    machine("--headroom", metavar="SHARE", help="share of the memory to leave free (default: 10%%)")
+    machine("--headroom", metavar="SHARE", help="share of the memory to leave free (default: by strategy)")
     machine(
-        "--strategy", metavar="NAME", help="single, ddp, fsdp or fsdp2 (default: fsdp on several devices)"
+        "--strategy",
+        metavar="NAME",
+        help="single, ddp, fsdp, fsdp2, hsdp, zero1, zero2 or zero3 (default: fsdp on several devices)",
     )
+    machine("--offload", nargs="+", metavar="WHAT", help="optimizer, weights or inputs: keep in main memory")
     machine(
         "--sync-every-batch",
         dest="no_sync",
@@ -81,6 +95,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output = parser.add_argument_group("output").add_argument
     output("--json", type=Path, metavar="FILE", help="save the plan, for rematch.Plan.load")
     output("--html", type=Path, metavar="FILE", help="save a page that plots memory against speed")
+
+
+def _length(word: str) -> int | str:
+    if word != "max" and not word.lstrip("-").isdecimal():
+        raise argparse.ArgumentTypeError(f"give a number of tokens or `max`, not {word!r}")
+    return word if word == "max" else int(word)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -5,6 +5,14 @@ import math
 import re
 from collections.abc import Collection
 
+# What each option accepts. The command checks these before it imports torch.
+PRECISION_NAMES = ("32-true", "bf16-mixed", "bf16-true", "16-mixed", "16-true")
+OPTIMIZER_NAMES = ("adamw", "adamw-fused", "adamw-8bit", "adam", "adafactor", "sgd", "sgd-momentum")
+STRATEGY_NAMES = ("single", "ddp", "fsdp", "fsdp2", "hsdp", "zero1", "zero2", "zero3")
+QUANTIZE_NAMES = ("nf4", "int8")
+LOSS_NAMES = ("fused",)
+OFFLOAD_NAMES = ("optimizer", "weights", "inputs")
+
 _SPELLINGS = {
     "32": "32-true",
     "fp32": "32-true",
