@@ -9,6 +9,7 @@ from torch import nn
 
 import rematch
 from rematch.planner.hardware import from_table
+from rematch.planner.kernels import AttentionKernels
 
 
 def saved_bytes(function, shape, precision, gpu="A100"):
@@ -78,7 +79,7 @@ def test_which_attention_is_fused_on_which_card(monkeypatch, dtype, before_amper
         with torch.autocast("cpu", enabled=False):
             return F.scaled_dot_product_attention(x, shared, shared, enable_gqa=grouped)
 
-    card = replace(from_table("A100"), before_ampere=before_ampere)
+    card = replace(from_table("A100"), kernels=AttentionKernels.of((7, 5) if before_ampere else (8, 0)))
     monkeypatch.setattr("rematch.planner.measure.calibrate.calibrate", lambda *_: card)
     scores = HEADS[2] / HEADS[3]  # for each element of the input
     assert (saved_bytes(attend_in_groups, HEADS, "32-true", "cuda") < scores) == fused

@@ -1,7 +1,7 @@
 """`rematch.plan`. What needs SciPy or a recent torch is imported only once both are known to be there."""
 
 import importlib.util
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -32,12 +32,18 @@ def plan(
     gpu: str | None = None,
     devices: int = 1,
     memory: int | str | None = None,
-    headroom: float | str = 0.1,
-    strategy: str | None = None,
+    headroom: float | str | None = None,
+    strategy: str | Mapping[str, Any] | None = None,
     no_sync: bool = True,
     interconnect: str | float | None = None,
     tflops: float | None = None,
     bandwidth: float | None = None,
+    lora: int | None = None,
+    lora_targets: Iterable[str] | None = None,
+    quantize: str | None = None,
+    image_size: int | None = None,
+    offload: Iterable[str] = (),
+    node_devices: int | None = None,
 ) -> Plan:
     """Predict the fastest micro-batch and checkpointing for `model` that fit in one device's memory.
 
@@ -54,23 +60,23 @@ def plan(
     from rematch.planner.measure.driver import StepDriver
     from rematch.planner.measure.optimizers import read_optimizer
 
+    if lora or lora_targets or quantize or image_size:
+        raise ValueError("fine-tuning options cannot be planned for yet")
     model = _checked(model)
     check_counts(micro_batch=micro_batch, seq_len=seq_len)
     allowed = read_checkpointing(checkpointing)
     gpu = str(gpu or ("cuda" if torch.cuda.is_available() else "cpu")).strip()
     precision = precision or ("32-true" if gpu.lower() == "cpu" else "bf16-mixed")
-    job = read_job(devices, strategy, precision, bool(no_sync), global_batch)
-    hardware = overridden(_hardware(gpu, job), devices, interconnect, tflops, bandwidth)
+    job = read_job(devices, strategy, precision, bool(no_sync), global_batch, offload, node_devices)
+    hardware = overridden(_hardware(gpu, job), devices, interconnect, tflops, bandwidth, job.node_devices)
     if memory is None and not hardware.memory:
         raise ValueError("cannot tell how much memory this machine has: give --memory")
     capacity = hardware.memory // (1 if hardware.cuda else devices) if memory is None else read_bytes(memory)
-    headroom = read_share(headroom)
+    headroom = job.default_headroom if headroom is None else read_share(headroom)
 
     found = find_blocks(model, blocks)
     make_batch = steps.batch_maker(model, batch, seq_len)
-    driver = StepDriver(
-        model, found, make_batch, loss or steps.default_loss, hardware.cuda, hardware.before_ampere
-    )
+    driver = StepDriver(model, found, make_batch, loss or steps.default_loss, hardware.cuda, hardware.kernels)
     search = BatchSearch(driver, job, read_optimizer(optimizer), hardware, int(capacity * (1 - headroom)))
     search.run(job.micro_batches(micro_batch), allowed)
 
@@ -105,6 +111,8 @@ def plan(
             tflops=(hardware.float32 if job.precision.dtype == torch.float32 else hardware.half) / 1e12,
             bandwidth=hardware.bandwidth / 1e9,
             interconnect=hardware.link / 1e9,
+            offload=job.offload,
+            node_devices=job.node_devices,
         ),
         blocks=tuple(
             Block(name, prints[name], tuple(_recomputed(path, keep, written) for path, keep in choice))

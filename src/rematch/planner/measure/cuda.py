@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from rematch._torch import planning_ops as kernels
+from rematch.planner.kernels import AttentionKernels
 from rematch.planner.nested import map_tensors, tensors_in
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -37,9 +38,9 @@ _COMPOSITES = (F.multi_head_attention_forward, F.normalize, torch.Tensor.backwar
 class AsOnCuda(TorchFunctionMode):
     """Only shapes, dtypes and what is saved are right under it: the values of its results mean nothing."""
 
-    def __init__(self, before_ampere: bool) -> None:
+    def __init__(self, card: AttentionKernels) -> None:
         super().__init__()
-        self._before_ampere = before_ampere
+        self._card = card
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -65,12 +66,12 @@ class AsOnCuda(TorchFunctionMode):
         if name in ("softmax", "log_softmax") and args and args[0].dtype == torch.float16:
             return _softmax_of_float16(name, func, args, kwargs)
         if func is F.scaled_dot_product_attention:
-            return _attention(self._before_ampere, *args, **kwargs)
+            return _attention(self._card, *args, **kwargs)
         return _KERNELS.get(func, func)(*args, **kwargs)
 
 
 def _attention(
-    before_ampere: bool,
+    card: AttentionKernels,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -87,15 +88,14 @@ def _attention(
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(attn_mask, -torch.inf)
     width, half = query.shape[-1], query.dtype in _HALVES
     fused = all(each.dim() == 4 and each.stride(-1) == 1 for each in (query, key, value))
-    fused = fused and not (before_ampere and query.dtype == torch.bfloat16)
-    square, flash = query.shape[-2] == key.shape[-2], fused and half and not before_ampere
-    if flash and attn_mask is None and width == value.shape[-1] <= 256 and (square or not is_causal):
+    square, flash = query.shape[-2] == key.shape[-2], fused and card.flash(query.dtype, width, dropout_p)
+    if flash and attn_mask is None and width == value.shape[-1] and (square or not is_causal):
         if width % 8:
             query, key, value = (F.pad(each, (0, -width % 8)) for each in (query, key, value))
         output = kernels.flash_attention(query, key, value, dropout_p, is_causal)
         return output[..., :width] if width % 8 else output
     aligned = not any(each.shape[-1] % (8 if half else 4) for each in (query, value))
-    if fused and aligned and query.shape[1] == key.shape[1] and query.dtype != torch.float64:
+    if fused and aligned and query.shape[1] == key.shape[1] and card.efficient(query.dtype):
         if attn_mask is not None:
             length = attn_mask.shape[-1]
             if length % 8:

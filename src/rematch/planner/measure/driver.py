@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from rematch.planner.kernels import AttentionKernels
 from rematch.planner.measure.fakes import Fakes
 from rematch.planner.measure.lines import is_rematch, user_frames
 from rematch.planner.measure.recorder import StepRecorder
@@ -29,11 +30,11 @@ class StepDriver:
     batch: BatchMaker
     loss: Loss
     cuda: bool
-    before_ampere: bool = False
+    kernels: AttentionKernels = AttentionKernels.FLASH
     fakes: Fakes = field(default_factory=Fakes)
 
     def record(self, micro_batch: int, dtypes: Dtypes) -> RecordedStep:
-        recorder = StepRecorder(self.model, self.blocks, dtypes, self.cuda, self.fakes, self.before_ampere)
+        recorder = StepRecorder(self.model, self.blocks, dtypes, self.cuda, self.fakes, self.kernels)
         shapes = "not made"
         with recorder.faked(), _undisturbed():
             if not self.model.training:

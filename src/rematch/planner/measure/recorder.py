@@ -8,6 +8,7 @@ from torch import nn
 
 from rematch._torch.planning_modules import tracks_running_stats
 from rematch.planner.checkpointing import install
+from rematch.planner.kernels import AttentionKernels
 from rematch.planner.measure.cuda import AsOnCuda
 from rematch.planner.measure.fakes import Fakes, Layout
 from rematch.planner.measure.marks import BlockMarks
@@ -40,10 +41,10 @@ class StepRecorder:
         dtypes: Dtypes,
         cuda: bool,
         fakes: Fakes,
-        before_ampere: bool = False,
+        kernels: AttentionKernels = AttentionKernels.FLASH,
     ) -> None:
         self._model, self._blocks, self._dtypes, self._fakes = model, blocks, dtypes, fakes
-        self._as_on_cuda = AsOnCuda(before_ampere) if cuda else None
+        self._as_on_cuda = AsOnCuda(kernels) if cuda else None
         self._writer = TapeWriter(fakes, cuda)
         self.step = RecordedStep(self._writer.tape, self._weights())
         self._marks = BlockMarks(self._writer, self.step)
