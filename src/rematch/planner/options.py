@@ -7,12 +7,13 @@ from collections.abc import Collection
 
 # What each option accepts. The command checks these before it imports torch.
 PRECISION_NAMES = ("32-true", "bf16-mixed", "bf16-true", "16-mixed", "16-true")
-OPTIMIZER_NAMES = ("adamw", "adamw-fused", "adamw-8bit", "adam", "adafactor", "sgd", "sgd-momentum")
-STRATEGY_NAMES = ("single", "ddp", "fsdp", "fsdp2", "hsdp", "zero1", "zero2", "zero3")
-QUANTIZE_NAMES = ("nf4", "int8")
-LOSS_NAMES = ("fused",)
-OFFLOAD_NAMES = ("optimizer", "weights", "inputs")
+OPTIMIZERS = ("adamw", "adamw-fused", "adamw-8bit", "adam", "adafactor", "sgd", "sgd-momentum")
+STRATEGIES = ("single", "ddp", "fsdp", "fsdp2", "hsdp", "zero1", "zero2", "zero3")
+QUANTIZATIONS = ("nf4", "nf4-dq", "int8")
+LOSSES = ("fused",)
+OFFLOADS = ("optimizer", "weights", "inputs")
 
+_OTHER_PARALLELISM = re.compile(r"\b(tp|pp|cp|sp|ep|tensor|pipeline|context|sequence|expert|megatron)")
 _SPELLINGS = {
     "32": "32-true",
     "fp32": "32-true",
@@ -36,6 +37,19 @@ class Checkpointing(enum.Enum):
 
 def read_checkpointing(name: str) -> Checkpointing:
     return Checkpointing(one_of("checkpointing", name, [each.value for each in Checkpointing]))
+
+
+def read_strategy(name: object) -> str:
+    if _OTHER_PARALLELISM.search(str(name).lower()):
+        raise not_data_parallel(f"strategy {name!r}")
+    return one_of("strategy", name, STRATEGIES)
+
+
+def not_data_parallel(found: str) -> ValueError:
+    return ValueError(
+        f"{found}: tensor, pipeline and context parallelism cannot be planned. rematch models data "
+        f"parallelism only ({', '.join(STRATEGIES)})"
+    )
 
 
 def check_counts(**counts: int | None) -> None:

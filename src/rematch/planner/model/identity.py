@@ -46,6 +46,12 @@ def describe_difference(model: nn.Module, block: str) -> str:
     )
 
 
+def attention_kind(model: nn.Module) -> str:
+    """What transformers' `attn_implementation` is for the outermost model that has one; else ""."""
+    kinds = (getattr(vars(each).get("config"), "_attn_implementation", None) for each in model.modules())
+    return next((kind for kind in kinds if isinstance(kind, str)), "")
+
+
 def refuse_other_checkpointing(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if is_checkpoint_wrapper(module):
