@@ -1,5 +1,6 @@
 """What one dispatcher op costs: its FLOPs, the bytes it moves, and the memory it borrows while it runs."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from rematch.planner.measure.tape import OpCost
 from rematch.planner.ops import arguments, draws_random_numbers, family_of, name_of
 
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
+_COPIES = {"_to_copy", "copy_", "cat", "stack", "slice_backward"}
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
@@ -30,7 +32,24 @@ def cost_of(
         half=bool(read) and read[0].element_size() == 2,
         family=family_of(op),
         random=draws_random_numbers(op, args, kwargs),
+        shape=_shape(op, args, kwargs),
+        strided=_strided([*read, *written]) and (torch.Tag.pointwise in op.tags or name_of(op) in _COPIES),
     )
+
+
+def _shape(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[int, int, int, int] | None:
+    if name_of(op).startswith("_scaled_dot_product"):
+        given = arguments(op, args, kwargs)
+        *heads, queries, width = given["query"].shape
+        return math.prod(heads), queries, given["key"].shape[-2], width
+    if family_of(op) in ("mm", "bmm"):
+        left, right = args[-2:]
+        return math.prod(left.shape[:-2]), left.shape[-2], right.shape[-1], left.shape[-1]
+    return None
+
+
+def _strided(operands: Sequence[torch.Tensor]) -> bool:
+    return len({(each.shape, each.stride(), each.dtype) for each in operands if each.dim()}) > 1
 
 
 def _flops(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> float:

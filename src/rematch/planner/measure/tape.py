@@ -18,6 +18,9 @@ class OpCost:
     half: bool = False  # its operands are 16-bit floats
     family: str | None = None  # set if a plan may keep its result
     random: bool = False
+    # For a matrix product: how many, rows, columns and depth. For attention: heads, queries, keys and width.
+    shape: tuple[int, int, int, int] | None = None
+    strided: bool = False  # it broadcasts, gathers or converts, so that CUDA reads one element at a time
 
 
 @dataclass(eq=False, slots=True)
