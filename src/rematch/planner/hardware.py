@@ -1,44 +1,30 @@
-"""The rates of a device, and the time that an op takes at them. docs/planner.md gives the table's sources."""
+"""The rates of a device, and the time that an op takes at them."""
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 
+from rematch.planner.cards import CARDS, read_card
+from rematch.planner.fitted import FIT, Fit
 from rematch.planner.kernels import AttentionKernels
 from rematch.planner.measure.tape import OpCost
 
-
-class _Datasheet(NamedTuple):
-    mebibytes: int
-    float32: float  # TFLOP/s, dense
-    tf32: float
-    half: float
-    bandwidth: float  # GB/s
-    link: float  # GB/s to its neighbours, one way
-
-
+# Assumed, not fitted.
 _LINKS = {"pcie": 32.0, "nvlink": 300.0, "infiniband": 200.0, "ethernet": 12.5}  # the last two: a node's
-_GPUS = {
-    "A40": _Datasheet(45 << 10, 37.4, 74.8, 149.7, 696, _LINKS["pcie"]),
-    "A10G": _Datasheet(45 << 9, 35.0, 35.0, 70.0, 600, _LINKS["pcie"]),
-    "A100": _Datasheet(40 << 10, 19.5, 156.0, 312.0, 1555, 300),
-    "A100-80GB": _Datasheet(80 << 10, 19.5, 156.0, 312.0, 2039, 300),
-    "H100": _Datasheet(80 << 10, 66.9, 494.7, 989.4, 3350, 450),
-    "H200": _Datasheet(140 << 10, 66.9, 494.7, 989.4, 4800, 450),
-    "RTX4090": _Datasheet(24 << 10, 82.6, 82.6, 165.2, 1008, _LINKS["pcie"]),
-}
-_OTHER_NAMES = {"A10040GB": "A100", "H10080GB": "H100", "4090": "RTX4090"}
-_REACHED = 0.75  # the share of every datasheet rate that is assumed to be reached
+_LINK_SHARE = 0.75  # of a link's nominal rate
+_COPY_SHARE = 0.9  # of the memory's nominal rate
 _LAUNCH_SECONDS = 5e-6
-_DEVICES_IN_A_NODE = 8
+_HOP_SECONDS = 5e-6
+_TILE = 128  # the side of the square of results that one processor computes at a time
+_SLOW_KERNEL = 0.5  # the rate of unaligned products and of memory-efficient attention, against the best
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """Rates are those that are reached, in FLOP/s and bytes/s."""
+    """Rates are those that are reached, in FLOP/s and bytes/s. The defaults describe a CPU."""
 
     name: str
     cuda: bool
@@ -46,13 +32,20 @@ class Hardware:
     float32: float
     tf32: float
     half: float
+    attention: float  # as a share of the products' rate
     bandwidth: float
-    link: float
-    op_seconds: float  # what any op costs, however small
-    # Python's own work, for a call from torch into a hook and for a checkpoint. A GPU computes meanwhile.
+    link: float  # the slowest between any two of the job's devices
+    node_link: float  # between those of one node
+    op_seconds: float  # what any op costs the device, however small
+    host_link: float = math.inf  # to main memory
+    hop_seconds: float = 0.0  # a ring's latency from one device to the next
+    processors: int = 1
+    irregular: float = 1.0  # these three are explained in `Fit`
+    unhidden: float = 1.0
+    host_op_seconds: float = 0.0
+    # Python's own work on a CPU, for a call from torch into a hook and for a checkpoint.
     hook_seconds: float = 0.0
     region_seconds: float = 0.0
-    attention: float | None = None  # where it was timed apart from matrix products
     calibrated: bool = False
     kernels: AttentionKernels = AttentionKernels.FLASH
 
@@ -63,48 +56,66 @@ class Hardware:
     @property
     def workspace(self) -> int:
         """cuBLAS takes a workspace for the forward's thread and one for the backward's."""
-        each = 32 << 20 if re.search("H[12]00", self.name) else (8 << 20) + (128 << 10)
+        each = 32 << 20 if re.search("[HB][12]00|MI300", self.name) else (8 << 20) + (128 << 10)
         return 2 * each if self.cuda else 0
 
     def seconds(self, op: OpCost) -> float:
+        """A GPU's kernel pays for its bytes besides its FLOPs, which is what slows narrow products."""
         if not op.moved:
             return 0.0
-        if self.attention and op.name.startswith("_scaled_dot_product"):
-            rate = self.attention
-        elif op.half:
-            rate = self.half
+        moving = op.moved / self.bandwidth / (self.irregular if op.irregular else 1)
+        computing = op.flops / self._rate(op) if op.flops else 0.0
+        return self.op_seconds + (computing + moving if self.cuda else max(computing, moving))
+
+    def host_seconds(self, ops: Sequence[OpCost]) -> float:
+        """To launch them, views included. The tape's nameless marks are no ops."""
+        return self.host_op_seconds * sum(bool(op.name) for op in ops)
+
+    def _rate(self, op: OpCost) -> float:
+        attends = op.name.startswith("_scaled_dot_product")
+        if op.half:
+            rate = self.float32 if op.bfloat16 and self.before_ampere else self.half
         elif op.name.startswith("convolution") or torch.get_float32_matmul_precision() != "highest":
             rate = self.tf32
         else:
             rate = self.float32
-        return self.op_seconds + max(op.flops / rate, op.moved / self.bandwidth)
+        if attends:
+            rate *= self.attention * (_SLOW_KERNEL if "efficient" in op.name else 1)
+        if not (self.cuda and op.shape):
+            return rate
+        count, rows, columns, depth = op.shape
+        if op.half and not attends and (columns % 8 or depth % 8):
+            rate *= _SLOW_KERNEL
+        # Processors take tiles in waves, and the last wave is half empty on average. Given fewer tiles
+        # than that, kernels split them further.
+        tiles = count * math.ceil(rows / _TILE) * (1 if attends else math.ceil(columns / _TILE))
+        return rate * tiles / (tiles + min(tiles, self.processors / 2))
 
 
-def from_table(gpu: str) -> Hardware:
-    name = table_name(gpu)
-    if name is None:
-        raise ValueError(
-            f"unknown GPU {gpu!r}: choose from {', '.join(_GPUS)}, cuda or cpu. For another card, name the "
-            "nearest and set --memory, --tflops and --bandwidth"
-        )
-    sheet = _GPUS[name]
-    flops = [rate * 1e12 * _REACHED for rate in (sheet.float32, sheet.tf32, sheet.half)]
+def from_table(gpu: str, fit: Fit = FIT) -> Hardware:
+    name = read_card(gpu)
+    card = CARDS[name]
+    reached = 1e12 * card.measured / card.half * (fit.throttled_products if card.throttles else fit.products)
     return Hardware(
         name=name,
         cuda=True,
-        memory=sheet.mebibytes << 20,
-        float32=flops[0],
-        tf32=flops[1],
-        half=flops[2],
-        bandwidth=sheet.bandwidth * 1e9 * _REACHED,
-        link=sheet.link * 1e9 * _REACHED,
+        memory=card.mebibytes << 20,
+        float32=card.float32 * reached,
+        tf32=card.tf32 * reached,
+        half=card.half * reached,
+        attention=fit.attention,
+        bandwidth=card.bandwidth * 1e9 * _COPY_SHARE,
+        link=card.link * 1e9 * _LINK_SHARE,
+        node_link=card.link * 1e9 * _LINK_SHARE,
         op_seconds=_LAUNCH_SECONDS,
+        host_link=card.host_link * 1e9 * _LINK_SHARE,
+        hop_seconds=_HOP_SECONDS,
+        processors=card.processors,
+        irregular=fit.irregular,
+        unhidden=fit.unhidden,
+        host_op_seconds=fit.host_op_seconds,
+        kernels=AttentionKernels.of(card.capability),
     )
-
-
-def table_name(gpu: str) -> str | None:
-    key = re.sub(r"NVIDIA|GEFORCE|SXM\d?|HBM\dE?|[^A-Z0-9]", "", gpu.upper())
-    return {name.replace("-", ""): name for name in _GPUS}.get(key) or _OTHER_NAMES.get(key)
 
 
 def overridden(
@@ -113,24 +124,29 @@ def overridden(
     interconnect: str | float | None,
     tflops: float | None,
     bandwidth: float | None,
-    node_devices: int = _DEVICES_IN_A_NODE,
+    node_devices: int,
 ) -> Hardware:
+    """With several nodes, `interconnect` is the link between them."""
     if tflops is not None:
         rate = _positive("tflops", tflops) * 1e12
-        hardware = replace(hardware, float32=rate, tf32=rate, half=rate, attention=None)
+        hardware = replace(hardware, float32=rate, tf32=rate, half=rate)
     if bandwidth is not None:
         hardware = replace(hardware, bandwidth=_positive("bandwidth", bandwidth) * 1e9)
-    if interconnect is None:
-        between_nodes = _LINKS["infiniband"] * 1e9 * _REACHED if devices > node_devices else math.inf
-        return replace(hardware, link=min(hardware.link, between_nodes))
+    several_nodes = devices > node_devices
+    if interconnect is not None:
+        link = _read_link(interconnect, hardware)
+    else:
+        link = min(hardware.link, _read_link("infiniband", hardware)) if several_nodes else hardware.link
+    return replace(hardware, link=link, node_link=max(link, hardware.link) if several_nodes else link)
+
+
+def _read_link(interconnect: str | float, hardware: Hardware) -> float:
     name = str(interconnect).strip().lower()
     if name in _LINKS:
-        link = _LINKS[name] * 1e9 * _REACHED
-        return replace(
-            hardware, link=max(link, hardware.link) if name == "nvlink" and hardware.cuda else link
-        )
+        link = _LINKS[name] * 1e9 * _LINK_SHARE
+        return max(link, hardware.link) if name == "nvlink" and hardware.cuda else link
     setting = f"interconnect, unless it is one of {', '.join(_LINKS)},"
-    return replace(hardware, link=_positive(setting, str(interconnect).removesuffix("GB/s")) * 1e9)
+    return _positive(setting, str(interconnect).removesuffix("GB/s")) * 1e9
 
 
 def _positive(setting: str, value: str | float) -> float:

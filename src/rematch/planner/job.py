@@ -5,13 +5,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rematch.planner.options import check_counts, one_of
+from rematch.planner.options import OFFLOAD_NAMES, check_counts, one_of, read_strategy
 from rematch.planner.parallelism.base import Parallelism
-from rematch.planner.parallelism.fsdp import Fsdp1, Fsdp2
+from rematch.planner.parallelism.fsdp import Fsdp1, Fsdp2, Hsdp1, Hsdp2
 from rematch.planner.parallelism.replicated import Ddp, SingleDevice
+from rematch.planner.parallelism.zero import Zero, Zero1, Zero2, Zero3
+from rematch.planner.parallelism.zero_config import ZeroSettings, read_zero_config
 from rematch.planner.precision import PRECISIONS, Dtypes, Precision
 
-_STRATEGIES: dict[str, type[Parallelism]] = {kind.name: kind for kind in (SingleDevice, Ddp, Fsdp1, Fsdp2)}
+_STRATEGIES: dict[str, type[Parallelism]] = {
+    kind.name: kind for kind in (SingleDevice, Ddp, Fsdp1, Fsdp2, Hsdp1, Hsdp2, Zero1, Zero2, Zero3)
+}
+_NODE_DEVICES = 8
 _LARGEST_MICRO_BATCH = 4096  # when no global batch bounds it
 
 
@@ -27,7 +32,7 @@ class Job:
 
     @property
     def default_headroom(self) -> float:
-        return 0.1
+        return self.parallelism.headroom
 
     @property
     def devices(self) -> int:
@@ -35,7 +40,7 @@ class Job:
 
     @property
     def dtypes(self) -> Dtypes:
-        return Dtypes(self.precision, self.precision.mixed and self.parallelism.shards_weights)
+        return self.parallelism.dtypes(self.precision)
 
     def accumulation(self, micro_batch: int) -> int:
         return self.global_batch // (self.devices * micro_batch) if self.global_batch else 1
@@ -65,19 +70,49 @@ def read_job(
     offload: Iterable[str] = (),
     node_devices: int | None = None,
 ) -> Job:
+    """`strategy` is a name or a DeepSpeed configuration."""
     check_counts(devices=devices, global_batch=global_batch, node_devices=node_devices)
-    default = SingleDevice if devices == 1 else Fsdp1
-    kind = _STRATEGIES[one_of("strategy", strategy, _STRATEGIES)] if strategy else default
-    if (kind is SingleDevice) != (devices == 1):
-        raise ValueError(
-            f"strategy {kind.name} does not go with {devices} device(s): single is for one, the rest for more"
-        )
+    node_devices = min(devices, node_devices or _NODE_DEVICES)
+    names = [offload] if isinstance(offload, str) else offload
+    asked = frozenset(one_of("offload", each, OFFLOAD_NAMES) for each in names)
+    settings = ZeroSettings()
+    if isinstance(strategy, Mapping):
+        config = read_zero_config(strategy)
+        name, settings, asked = f"zero{config.stage}", config.settings, asked | config.offload
+    else:
+        name = read_strategy(strategy) if strategy else _default_strategy(devices, asked)
+    parallelism = _parallelism(name, devices, node_devices, no_sync, settings)
     if global_batch is not None and global_batch % devices:
         raise ValueError(f"a global batch of {global_batch} cannot be split evenly over {devices} devices")
+    offloaded = asked | parallelism.offloaded(asked - {"inputs"})
     return Job(
-        kind(devices, no_sync),
+        parallelism,
         PRECISIONS[one_of("precision", precision, PRECISIONS)],
         global_batch,
-        tuple(offload),
-        node_devices or min(devices, 8),
+        tuple(each for each in OFFLOAD_NAMES if each in offloaded),
+        node_devices,
     )
+
+
+def _default_strategy(devices: int, offload: frozenset[str]) -> str:
+    if offload - {"inputs"}:
+        return Zero3.name if "weights" in offload else Zero2.name
+    return SingleDevice.name if devices == 1 else Fsdp1.name
+
+
+def _parallelism(
+    name: str, devices: int, node_devices: int, no_sync: bool, settings: ZeroSettings
+) -> Parallelism:
+    kind = _STRATEGIES[name]
+    if issubclass(kind, Zero):  # the stage decides when gradients are reduced
+        return kind(devices, kind is Zero1 and not settings.overlap_comm, settings)
+    if (kind is SingleDevice) != (devices == 1):
+        raise ValueError(
+            f"strategy {name} does not go with {devices} device(s): single is for one, ZeRO for any number, "
+            "and the rest for more"
+        )
+    if issubclass(kind, Hsdp1 | Hsdp2):
+        if devices % node_devices:
+            raise ValueError(f"{devices} devices are not whole nodes of {node_devices}: set --node-devices")
+        return kind(devices, no_sync, node_devices)
+    return kind(devices, no_sync)

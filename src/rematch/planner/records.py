@@ -71,6 +71,12 @@ class Candidate:
     communication_seconds: float  # what computation does not hide
     step_flops: float  # on one device, without recomputation
     recompute_flops: float
+    host_bytes: int = 0  # of main memory, for what one device offloads
+
+    @property
+    def sample_seconds(self) -> float:
+        """The time of one sample on one device."""
+        return self.step_seconds / (self.micro_batch * self.accumulation)
 
 
 @dataclass(frozen=True)

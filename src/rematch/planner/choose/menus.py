@@ -37,7 +37,11 @@ def menus(activations: Activations, selective: bool) -> list[list[Choice]]:
 
 def _menu(activations: Activations, block: int, length: int) -> list[Choice]:
     def priced(choice: Choice) -> _Priced[Choice]:
-        return activations.retained(block, choice) - plain, activations.cost([(block, choice)])[0], choice
+        return (
+            activations.retained(block, choice) - plain,
+            activations.cost([(block, choice)]).seconds,
+            choice,
+        )
 
     plain = activations.retained(block, KEEP_ALL)
     whole: list[_Priced[Choice]] = []

@@ -1,6 +1,6 @@
-"""Trying micro-batch sizes, each with its best checkpointing, and taking the fastest."""
+"""Trying micro-batch sizes, each with its best checkpointing, and taking the preferred one."""
 
-from rematch.planner.choose import solver
+from rematch.planner.choose import preference, solver
 from rematch.planner.choose.menus import menus
 from rematch.planner.hardware import Hardware
 from rematch.planner.job import Job
@@ -11,6 +11,8 @@ from rematch.planner.options import Checkpointing
 from rematch.planner.predict.activations import Choice
 from rematch.planner.predict.prediction import Prediction
 from rematch.planner.records import Candidate, Point
+
+_Outcome = tuple[Candidate, list[Choice], Prediction]
 
 
 def best_choices(prediction: Prediction, checkpointing: Checkpointing, limit: int) -> list[Choice]:
@@ -28,7 +30,7 @@ class BatchSearch:
     """Goes up through the sizes until one does not fit.
 
     After `run`, `chosen` is one of `candidates`, and `choices` and `prediction` belong to it. Recorded steps are
-    large, so no other size's is held.
+    large, so only those of sizes that could still be chosen are held.
     """
 
     chosen: Candidate
@@ -54,8 +56,10 @@ class BatchSearch:
         trained = [each for each in step.weights if each.gradient is not None]
         return measure_update(optimizer, job.parallelism.optimized(trained), self.hardware, self.driver.fakes)
 
-    def run(self, sizes: list[int], checkpointing: Checkpointing) -> None:
+    def run(self, sizes: list[int], checkpointing: Checkpointing, until_fits: bool = False) -> None:
+        """`until_fits` asks only whether anything fits: it stops at the first size that does, at its least peak."""
         job = self.job
+        contenders: list[_Outcome] = []
         for size in sizes:
             last = self.candidates[-1] if self.candidates else None
             if last and not last.fits:
@@ -73,15 +77,21 @@ class BatchSearch:
             if last is None:
                 self.update = self.update_of(self.optimizer, step, job)
             prediction = Prediction(step, size, job, self.hardware, self.update)
-            choices = best_choices(prediction, checkpointing, self.limit)
+            if until_fits and checkpointing in (Checkpointing.AUTO, Checkpointing.WHOLE_BLOCKS):
+                choices = prediction.least()
+            else:
+                choices = best_choices(prediction, checkpointing, self.limit)
             candidate = prediction.candidate(choices, self.limit)
-            if last is None or _rank(candidate) < _rank(self.chosen):
-                self.chosen, self.choices, self.prediction = candidate, choices, prediction
             self.candidates.append(candidate)
             self.stock += prediction.stock()
-
-
-def _rank(candidate: Candidate) -> tuple[bool, float]:
-    """The fastest that fits comes first; of those that do not, the smallest."""
-    seconds_a_sample = candidate.step_seconds / (candidate.micro_batch * candidate.accumulation)
-    return not candidate.fits, seconds_a_sample if candidate.fits else candidate.peak_bytes
+            best = preference.contenders(self.candidates)
+            contenders = [each for each in (*contenders, (candidate, choices, prediction)) if each[0] in best]
+            if until_fits and candidate.fits:
+                break
+        preferred = preference.preferred([each[0] for each in contenders], self.limit)
+        self.chosen, self.choices, self.prediction = next(each for each in contenders if each[0] is preferred)
+        self.notes += job.parallelism.notes(self.prediction.work)
+        if job.offload and not self.hardware.cuda:
+            self.notes.append(
+                "Offloading changes nothing on a CPU, so it was left out: name a GPU with --gpu."
+            )

@@ -31,7 +31,7 @@ def choose(
             effects[:, at] = (
                 np.maximum.reduceat(base + activations.change(block, choice, shared), cuts) - peaks
             )
-    seconds = np.array([activations.cost([column])[0] for column in columns])
+    seconds = np.array([activations.cost([column]).seconds for column in columns])
     owners = np.array([block for block, _ in columns])
 
     room = (limit - peaks).astype(float)

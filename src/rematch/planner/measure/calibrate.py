@@ -4,12 +4,14 @@ import functools
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from rematch.planner.hardware import Hardware, from_table, table_name
+from rematch.planner.cards import table_name
+from rematch.planner.hardware import Hardware, from_table
 from rematch.planner.kernels import AttentionKernels
 
 _SMALL_OPS = 50
@@ -69,28 +71,33 @@ def calibrate(name: str, dtype: torch.dtype) -> Hardware:
 
     if cuda:
         properties = torch.cuda.get_device_properties(device)
-        name, memory = properties.name, properties.total_memory
-        link = from_table(table_name(name) or "A40").link  # PCIe, unless the table knows better
-        hook_seconds = region_seconds = 0.0
-        kernels = AttentionKernels.of(None if torch.version.hip else (properties.major, properties.minor))
-    else:
-        kernels = AttentionKernels.FLASH
-        name, memory, link = "CPU", _physical_memory(), bandwidth / 4  # copied in and out on both sides
+        untimed = replace(
+            from_table(table_name(properties.name) or "A40"),  # PCIe, unless the table knows better
+            name=properties.name,
+            memory=properties.total_memory,
+            processors=properties.multi_processor_count,
+            kernels=AttentionKernels.of(None if torch.version.hip else (properties.major, properties.minor)),
+        )
+        # The short kernels that are timed here show neither attention's rate nor the device's own latency.
+        return replace(
+            untimed, float32=float32, tf32=float32, half=half, bandwidth=bandwidth, calibrated=True
+        )
+    link = bandwidth / 4  # copied in and out on both sides
     return Hardware(
-        name=name,
-        cuda=cuda,
-        memory=memory,
+        name="CPU",
+        cuda=False,
+        memory=_physical_memory(),
         float32=float32,
         tf32=float32,
         half=half,
+        attention=attention / half,
         bandwidth=bandwidth,
         link=link,
+        node_link=link,
         op_seconds=op_seconds,
         hook_seconds=hook_seconds,
         region_seconds=region_seconds,
-        attention=attention,
         calibrated=True,
-        kernels=kernels,
     )
 
 

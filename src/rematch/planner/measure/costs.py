@@ -11,7 +11,6 @@ from rematch.planner.measure.tape import OpCost
 from rematch.planner.ops import arguments, draws_random_numbers, family_of, name_of
 
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
-_COPIES = {"_to_copy", "copy_", "cat", "stack", "slice_backward"}
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
@@ -24,16 +23,18 @@ def cost_of(
     written: Sequence[torch.Tensor],
     cuda: bool,
 ) -> OpCost:
+    flops = _flops(op, args, kwargs, result)
     return OpCost(
         name=name_of(op),
-        flops=_flops(op, args, kwargs, result),
+        flops=flops,
         moved=_moved_bytes(op, read, written),
         scratch=(_cuda_scratch if cuda else _cpu_scratch)(op, args, kwargs, result),
         half=bool(read) and read[0].element_size() == 2,
         family=family_of(op),
         random=draws_random_numbers(op, args, kwargs),
         shape=_shape(op, args, kwargs),
-        strided=_strided([*read, *written]) and (torch.Tag.pointwise in op.tags or name_of(op) in _COPIES),
+        irregular=not flops and _irregular(op, [*read, *written]),
+        bfloat16=bool(read) and read[0].dtype == torch.bfloat16,
     )
 
 
@@ -48,8 +49,13 @@ def _shape(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tupl
     return None
 
 
-def _strided(operands: Sequence[torch.Tensor]) -> bool:
-    return len({(each.shape, each.stride(), each.dtype) for each in operands if each.dim()}) > 1
+def _irregular(op: Operator, operands: Sequence[torch.Tensor]) -> bool:
+    """CUDA streams an op at full width only if it goes through operands of one layout, once."""
+    name = name_of(op)
+    if name.startswith(("_foreach_", "_fused_adam", "_fused_sgd")):
+        return False
+    layouts = {(each.shape, each.stride(), each.dtype) for each in operands if each.dim()}
+    return len(layouts) > 1 or "softmax" in name
 
 
 def _flops(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> float:

@@ -20,7 +20,8 @@ class OpCost:
     random: bool = False
     # For a matrix product: how many, rows, columns and depth. For attention: heads, queries, keys and width.
     shape: tuple[int, int, int, int] | None = None
-    strided: bool = False  # it broadcasts, gathers or converts, so that CUDA reads one element at a time
+    irregular: bool = False  # it broadcasts, converts, gathers or reduces, which is slower than a copy
+    bfloat16: bool = False
 
 
 @dataclass(eq=False, slots=True)

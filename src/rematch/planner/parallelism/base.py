@@ -1,7 +1,7 @@
 """What every kind of parallelism tells the planner.
 
 A step is recorded on the unwrapped model. Each kind lays its own buffers over that record, in the order in
-which torch's hooks allocate and free them with their default settings.
+which its library allocates and frees them with its default settings.
 """
 
 import math
@@ -10,8 +10,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
+from rematch.planner.hardware import Hardware
+from rematch.planner.measure.optimizers import Update
 from rematch.planner.measure.step import ModuleRun, RecordedStep, TensorSpec, Weight
 from rematch.planner.measure.tape import Span
+from rematch.planner.precision import Dtypes, Precision
 
 
 @dataclass
@@ -43,25 +46,35 @@ class Turn(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """What decides a parallelism's buffers, besides the parallelism itself."""
+    """What decides a parallelism's buffers and traffic, besides the parallelism itself."""
 
     step: RecordedStep
     units: list[Unit]  # the root comes first
+    update: Update
+    hardware: Hardware
     mixed: bool  # mixed precision
-    cuda: bool
+    offload: tuple[str, ...]  # what is kept in main memory
+
+    @property
+    def cuda(self) -> bool:
+        return self.hardware.cuda
 
 
 class Buffers(NamedTuple):
+    weights: list[Span]
     gradients: list[Span]
+    optimizer: list[Span]
     communication: list[Span]
+    host: int = 0  # bytes of main memory
 
 
-class Transfers(NamedTuple):
-    """Seconds on the link."""
+class Traffic(NamedTuple):
+    """What a parallelism adds to one micro-batch, or to the optimizer's step."""
 
-    root_gather: float  # once in each micro-batch
-    gathers: float  # of all blocks, in the forward and again in the backward
-    reductions: list[float]  # by unit
+    forward: float = 0.0  # seconds on a link while the forward runs
+    backward: float = 0.0
+    alone: float = 0.0  # seconds on a link while nothing is computed
+    copied: int = 0  # bytes read and written in the device's memory
 
 
 @dataclass(frozen=True)
@@ -73,9 +86,23 @@ class Parallelism(ABC):
 
     name: ClassVar[str]  # in `--strategy` and in the plan file
     shards_weights: ClassVar[bool]
+    headroom: ClassVar[float]  # the default
 
     devices: int
     no_sync: bool  # gradients are reduced after the last micro-batch only
+
+    @property
+    @abstractmethod
+    def shards(self) -> int:
+        """Into how many parts each weight is split."""
+
+    @abstractmethod
+    def dtypes(self, precision: Precision) -> Dtypes:
+        """How this kind carries out a precision."""
+
+    @abstractmethod
+    def offloaded(self, asked: frozenset[str]) -> frozenset[str]:
+        """What goes to main memory if `asked` is to, of "optimizer" and "weights". Raises if it cannot."""
 
     @abstractmethod
     def optimized(self, trained: list[Weight]) -> list[TensorSpec]:
@@ -90,15 +117,23 @@ class Parallelism(ABC):
         """What one device holds during that micro-batch."""
 
     @abstractmethod
-    def transfers(self, units: list[Unit], link: float) -> Transfers:
-        """`link` is in bytes a second."""
+    def traffic(self, work: Workload, reduces: bool) -> Traffic:
+        """Of one micro-batch."""
+
+    @abstractmethod
+    def update_traffic(self, work: Workload) -> Traffic:
+        """Of the optimizer's step."""
+
+    @abstractmethod
+    def notes(self, work: Workload) -> list[str]:
+        """What the user must set for the prediction to hold."""
 
     @abstractmethod
     def _elements(self, weight: Weight) -> int:
         """Of the whole weight, with any padding."""
 
     @abstractmethod
-    def _has_gradient(self, weight: Weight, unit: Unit) -> bool:
+    def _has_gradient(self, weight: Weight, unit: Unit, step: RecordedStep) -> bool:
         """Whether the unit's gradient has room for this weight."""
 
     def units(self, step: RecordedStep) -> list[Unit]:
@@ -108,19 +143,19 @@ class Parallelism(ABC):
             units[call.block].calls.append(call)
         for weight in step.weights:
             units[weight.block].weights.append(weight)
-        shards = self.devices if self.shards_weights else 1
         for unit in units.values():
             ticks = [each.gradient for each in unit.weights if each.gradient is not None]
             unit.reduce = max(ticks, default=max((call.done for call in unit.calls), default=step.update))
             for each in unit.weights:
                 count = self._elements(each)
                 unit.gathered += count * each.computed.itemsize
-                unit.stored += count * each.stored.itemsize // shards
-                if self._has_gradient(each, unit):
+                unit.stored += count * each.stored.itemsize // self.shards
+                if self._has_gradient(each, unit, step):
                     unit.gradient += count * each.computed.itemsize
-                    unit.stored_gradient += count * each.stored.itemsize // shards
+                    unit.stored_gradient += count * each.stored.itemsize // self.shards
         return list(units.values())
 
-    def _ring_seconds_a_byte(self, link: float) -> float:
-        """To gather or scatter, a ring moves all of a buffer but the device's own share."""
-        return (self.devices - 1) / self.devices / link
+
+def ring_seconds(size: float, devices: int, link: float, hardware: Hardware) -> float:
+    """To gather or scatter, a ring moves all of a buffer but the device's own share. An all-reduce does both."""
+    return (devices - 1) * (size / devices / link + hardware.hop_seconds) if size else 0.0

@@ -23,6 +23,15 @@ KEEP_ALL: Choice = ()
 RECOMPUTE_ALL: Choice = (("", frozenset()),)
 
 
+class Cost(NamedTuple):
+    """What checkpointing adds to one micro-batch."""
+
+    seconds: float = 0.0  # on the device, and on the link to main memory
+    flops: float = 0.0
+    launching: float = 0.0  # the host's seconds
+    offloaded: int = 0  # bytes of inputs that go to main memory and back
+
+
 class Keepable(NamedTuple):
     """The result of an op, and what keeping it spares the recomputation."""
 
@@ -34,7 +43,10 @@ class Keepable(NamedTuple):
 class Replay:
     """The recomputation of one run of a module. `keep` is always a set of names from `keepable`."""
 
-    def __init__(self, call: ModuleRun, step: RecordedStep, hardware: Hardware) -> None:
+    def __init__(
+        self, call: ModuleRun, step: RecordedStep, hardware: Hardware, offloaded: set[Buffer]
+    ) -> None:
+        """`offloaded` are those of its inputs that wait in main memory."""
         assert call.recompute is not None
         self.call, self.tick, self.done = call, call.recompute, call.done
         self.stop = max(save.tick for save in call.saves)
@@ -48,12 +60,17 @@ class Replay:
                 self.spared.add(save)
                 if save.release > self.tick:
                     self.needed[save.buffer] = max(save.release, self.needed.get(save.buffer, 0))
+            elif save.buffer in offloaded:
+                self.spared.add(save)
+        self.inputs = [each for each in call.inputs if each not in offloaded]
+        self.offloaded = sum(each.size for each in offloaded)
         # Every checkpoint saves the CPU generator's state, which counts only if the device is the CPU.
         self.random_state = 0 if hardware.cuda else torch.get_rng_state().nbytes
 
         # Python sees each saved tensor three times, and under a policy each op of both passes.
         python = hardware.region_seconds + hardware.hook_seconds * 3 * len(call.saves)
-        self.seconds = sum(map(hardware.seconds, self.ops)) + python
+        self.seconds = sum(map(hardware.seconds, self.ops)) + python + 2 * self.offloaded / hardware.host_link
+        self.launching = hardware.host_seconds(self.ops)
         self.policy_seconds = hardware.hook_seconds * (call.end + self.stop - 2 * call.start)
         self.flops = sum(op.flops for op in self.ops)
 
@@ -73,13 +90,14 @@ class Replay:
         return {each for name in keep for each in self.keepable[name].buffers}
 
     def holds(self, keep: frozenset[str]) -> list[tuple[Buffer, int]]:
-        return [(each, self.done) for each in self.call.inputs] + [(b, self.tick) for b in self.kept(keep)]
+        return [(each, self.done) for each in self.inputs] + [(b, self.tick) for b in self.kept(keep)]
 
-    def cost(self, keep: frozenset[str]) -> tuple[float, float]:
-        """Seconds and FLOPs."""
+    def cost(self, keep: frozenset[str]) -> Cost:
         kept = [self.keepable[name] for name in sorted(keep)]
         seconds = self.seconds - sum(each.seconds for each in kept) + (self.policy_seconds if keep else 0)
-        return max(seconds, 0.0), max(self.flops - sum(each.flops for each in kept), 0.0)
+        flops = self.flops - sum(each.flops for each in kept)
+        # A policy sees each op of both passes, which is taken to cost the host as much as launching it.
+        return Cost(max(seconds, 0.0), max(flops, 0.0), self.launching * (3 if keep else 1), self.offloaded)
 
     def spans(self, keep: frozenset[str]) -> list[Span]:
         """The recomputation takes one tick, which is charged its peak. What it rebuilds is held after that."""
@@ -90,7 +108,8 @@ class Replay:
             inner.append((0 if each in kept else each.birth - start, death - start, each.size))
         peak = int(curve(inner, self.stop - start + 1).max())
         made = [(self.tick + 1, until, each.size) for each, until in self.needed.items()]
-        return [(self.tick, self.tick + 1, peak + state), *made, (start, self.done, state)]
+        fetched = (self.tick, max(self.done, self.tick + 1), self.offloaded)
+        return [(self.tick, self.tick + 1, peak + state), *made, (start, self.done, state), fetched]
 
 
 class Activations:
@@ -100,8 +119,10 @@ class Activations:
     two, and never the ticks, so the curves of different choices can be compared and subtracted.
     """
 
-    def __init__(self, step: RecordedStep, hardware: Hardware) -> None:
+    def __init__(self, step: RecordedStep, hardware: Hardware, offloads: bool = False) -> None:
+        """`offloads`: checkpoints keep their inputs in main memory, but for those that blocks share."""
         self.step, self.ticks = step, step.tape.now
+        shared = self.shared_inputs().keys()
         calls: list[dict[str, list[ModuleRun]]] = [defaultdict(list) for _ in step.written_buffers]
         self._saves: list[list[Save]] = [[] for _ in calls]
         for call in step.calls:
@@ -111,7 +132,11 @@ class Activations:
         # For each block, the modules that can be checkpointed.
         self.replays = [
             {
-                path: [Replay(call, step, hardware) for call in each if call.recompute is not None]
+                path: [
+                    Replay(call, step, hardware, set(call.inputs) - shared if offloads else set())
+                    for call in each
+                    if call.recompute is not None
+                ]
                 for path, each in block.items()
                 if any(call.recompute for call in each) and not any(map(_loses_its_input, each))
             }
@@ -136,10 +161,9 @@ class Activations:
             spans["recomputation"] += replay.spans(keep)
         return {kind: curve(each, self.ticks) for kind, each in spans.items()}
 
-    def cost(self, choices: Iterable[tuple[int, Choice]]) -> tuple[float, float]:
-        """Seconds and FLOPs of recomputation in one micro-batch."""
+    def cost(self, choices: Iterable[tuple[int, Choice]]) -> Cost:
         costs = [replay.cost(keep) for replay, keep in self._replayed(choices)]
-        return sum((each[0] for each in costs), 0.0), sum((each[1] for each in costs), 0.0)
+        return Cost(*map(sum, zip(Cost(), *costs, strict=True)))
 
     def retained(self, block: int, choice: Choice) -> int:
         """Bytes that the block holds between its forward and its backward."""

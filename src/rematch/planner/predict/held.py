@@ -1,30 +1,31 @@
 """What one device holds besides activations, tick by tick."""
 
-from rematch.planner.hardware import Hardware
-from rematch.planner.job import Job
+from typing import NamedTuple
+
 from rematch.planner.measure.curves import Curve, curve
-from rematch.planner.measure.optimizers import Update
-from rematch.planner.measure.step import RecordedStep
 from rematch.planner.measure.tape import NEVER, Span
-from rematch.planner.parallelism.base import Workload
+from rematch.planner.parallelism.base import Parallelism, Workload
 from rematch.planner.records import MemoryKind
 
 
-def state_curves(
-    step: RecordedStep, job: Job, hardware: Hardware, update: Update, accumulation: int
-) -> list[dict[MemoryKind, Curve]]:
-    """Bytes by kind, for each micro-batch of an optimizer step that could hold the peak."""
-    work = Workload(step, job.parallelism.units(step), job.precision.mixed, hardware.cuda)
-    curves = []
-    for turn in job.parallelism.turns(accumulation):
-        buffers = job.parallelism.buffers(work, turn)
-        borrowed = [(step.update, NEVER, update.borrowed)] if turn.reduces else []
+class Held(NamedTuple):
+    curves: list[
+        dict[MemoryKind, Curve]
+    ]  # for each micro-batch of an optimizer step that could hold the peak
+    host: int  # bytes of main memory
+
+
+def held_state(work: Workload, parallelism: Parallelism, accumulation: int) -> Held:
+    curves, host = [], 0
+    for turn in parallelism.turns(accumulation):
+        buffers = parallelism.buffers(work, turn)
         spans: dict[MemoryKind, list[Span]] = {
-            "weights": [(0, NEVER, step.constant_bytes + sum(unit.stored for unit in work.units))],
+            "weights": [(0, NEVER, work.step.constant_bytes), *buffers.weights],
             "gradients": buffers.gradients,
-            "optimizer": [(0, NEVER, update.state), *borrowed],
+            "optimizer": buffers.optimizer,
             "communication": buffers.communication,
-            "workspace": [(0, NEVER, hardware.workspace)],
+            "workspace": [(0, NEVER, work.hardware.workspace)],
         }
-        curves.append({kind: curve(each, step.tape.now) for kind, each in spans.items()})
-    return curves
+        curves.append({kind: curve(each, work.step.tape.now) for kind, each in spans.items()})
+        host = max(host, buffers.host)
+    return Held(curves, host)

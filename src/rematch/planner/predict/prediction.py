@@ -11,8 +11,9 @@ from rematch.planner.measure.curves import Curve
 from rematch.planner.measure.optimizers import Update
 from rematch.planner.measure.step import RecordedStep
 from rematch.planner.options import Checkpointing
+from rematch.planner.parallelism.base import Workload
 from rematch.planner.predict.activations import KEEP_ALL, RECOMPUTE_ALL, Activations, Choice
-from rematch.planner.predict.held import state_curves
+from rematch.planner.predict.held import held_state
 from rematch.planner.predict.timing import Clock
 from rematch.planner.records import Candidate, Memory, Point
 
@@ -27,9 +28,13 @@ class Prediction:
         self, step: RecordedStep, micro_batch: int, job: Job, hardware: Hardware, update: Update
     ) -> None:
         self.step, self.micro_batch, self.accumulation = step, micro_batch, job.accumulation(micro_batch)
-        self.activations = Activations(step, hardware)
-        self.clock = Clock(step, job, hardware, update, self.accumulation)
-        self._states = state_curves(step, job, hardware, update, self.accumulation)
+        offload = job.offload if hardware.cuda else ()  # a CPU's memory is the main memory
+        self.work = Workload(
+            step, job.parallelism.units(step), update, hardware, job.precision.mixed, offload
+        )
+        self.activations = Activations(step, hardware, "inputs" in offload)
+        self.clock = Clock(self.work, job, self.accumulation)
+        self._states, self._host = held_state(self.work, job.parallelism, self.accumulation)
         self._state_totals = np.array([sum(each.values()) for each in self._states])
         self.none = [KEEP_ALL] * len(self.activations.replays)
         self.full = [RECOMPUTE_ALL if "" in each else KEEP_ALL for each in self.activations.replays]
@@ -50,8 +55,8 @@ class Prediction:
         ):
             for kind, each in curves.items():
                 held[kind] += int(each[tick])
-        seconds, flops = self.activations.cost(enumerate(choices))
-        whole, waiting = self.clock.seconds(seconds)
+        cost = self.activations.cost(enumerate(choices))
+        whole, recomputing, waiting = self.clock.seconds(cost)
         return Candidate(
             micro_batch=self.micro_batch,
             accumulation=self.accumulation,
@@ -62,10 +67,11 @@ class Prediction:
             blocks_partly_recomputed=sum(each not in (KEEP_ALL, RECOMPUTE_ALL) for each in choices),
             blocks_recomputed=choices.count(RECOMPUTE_ALL),
             step_seconds=whole,
-            recompute_seconds=seconds * self.accumulation,
+            recompute_seconds=recomputing,
             communication_seconds=waiting,
             step_flops=self.clock.flops,
-            recompute_flops=flops * self.accumulation,
+            recompute_flops=cost.flops * self.accumulation,
+            host_bytes=self._host + cost.offloaded,
         )
 
     def stock(self) -> list[Point]:
