@@ -57,7 +57,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     tuning(
         "--lora-targets", nargs="+", metavar="NAME", help="layers to adapt (default: all linear but the head)"
     )
-    tuning("--quantize", metavar="NAME", help="nf4, nf4-dq or int8: store the frozen weights as bitsandbytes does")
+    tuning(
+        "--quantize",
+        metavar="NAME",
+        help="nf4, nf4-dq or int8: store the frozen weights as bitsandbytes does",
+    )
     tuning("--loss", metavar="NAME", help="fused: a head and loss that never hold all logits")
 
     machine = parser.add_argument_group("the machine").add_argument

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rematch.planner.options import OFFLOAD_NAMES, check_counts, one_of, read_strategy
+from rematch.planner.options import OFFLOADS, check_counts, one_of, read_strategy
 from rematch.planner.parallelism.base import Parallelism
 from rematch.planner.parallelism.fsdp import Fsdp1, Fsdp2, Hsdp1, Hsdp2
 from rematch.planner.parallelism.replicated import Ddp, SingleDevice
@@ -74,7 +74,7 @@ def read_job(
     check_counts(devices=devices, global_batch=global_batch, node_devices=node_devices)
     node_devices = min(devices, node_devices or _NODE_DEVICES)
     names = [offload] if isinstance(offload, str) else offload
-    asked = frozenset(one_of("offload", each, OFFLOAD_NAMES) for each in names)
+    asked = frozenset(one_of("offload", each, OFFLOADS) for each in names)
     settings = ZeroSettings()
     if isinstance(strategy, Mapping):
         config = read_zero_config(strategy)
@@ -89,7 +89,7 @@ def read_job(
         parallelism,
         PRECISIONS[one_of("precision", precision, PRECISIONS)],
         global_batch,
-        tuple(each for each in OFFLOAD_NAMES if each in offloaded),
+        tuple(each for each in OFFLOADS if each in offloaded),
         node_devices,
     )
 

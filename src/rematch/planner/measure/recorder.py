@@ -47,6 +47,7 @@ class StepRecorder:
         self._as_on_cuda = AsOnCuda(kernels) if cuda else None
         self._writer = TapeWriter(fakes, cuda)
         self.step = RecordedStep(self._writer.tape, self._weights())
+        self.step.adapters = any(hasattr(each, "peft_config") for each in model.modules())
         self._marks = BlockMarks(self._writer, self.step)
         self._modes = ExitStack()
 

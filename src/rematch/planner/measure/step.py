@@ -62,3 +62,4 @@ class RecordedStep:
     forward: int = 0
     backward: int = 0
     update: int = 0  # the last tick, for the optimizer
+    adapters: bool = False  # the model is peft's, whose FSDP1 policy wraps each trained layer apart

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from rematch.planner.options import read_strategy
+from rematch.planner.options import not_data_parallel
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,11 @@ def read_zero_config(config: Mapping[str, Any]) -> ZeroConfig:
     """A value of "auto" counts as DeepSpeed's default."""
     tensor = _section(config, "tensor_parallel")
     if max(_count(tensor, "autotp_size", 1), _count(tensor, "tp_size", 1)) > 1:
-        read_strategy("tensor")
+        raise not_data_parallel("DeepSpeed's `tensor_parallel`")
     if _count(_section(config, "pipeline"), "stages", 1) > 1:
-        read_strategy("pipeline")
+        raise not_data_parallel("DeepSpeed's `pipeline`")
     if _count(config, "sequence_parallel_size", 1) > 1:
-        read_strategy("context")
+        raise not_data_parallel("DeepSpeed's `sequence_parallel_size`")
 
     zero = {
         key.removeprefix("stage3_"): value for key, value in _section(config, "zero_optimization").items()
