@@ -1,6 +1,5 @@
 """Measuring on fake tensors: what CUDA would save, values that are not there, and the model left as it was."""
 
-from dataclasses import replace
 
 import pytest
 import torch
@@ -8,8 +7,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import rematch
-from rematch.planner.hardware import from_table
-from rematch.planner.kernels import AttentionKernels
 
 
 def saved_bytes(function, shape, precision, gpu="A100"):
@@ -63,26 +60,39 @@ def test_cuda_and_the_cpu_save_different_tensors(function, precision, cuda, cpu)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "before_ampere", "grouped", "fused"),
+    ("dtype", "gpu", "grouped", "width", "fused"),
     [
-        (torch.float16, False, True, True),
-        (torch.float32, False, True, False),
-        (torch.float16, True, True, False),
-        (torch.float16, True, False, True),
-        (torch.bfloat16, True, False, False),
+        (torch.float16, "A100", True, 64, True),
+        (torch.float32, "A100", True, 64, False),
+        (torch.float16, "T4", True, 64, False),
+        (torch.float16, "T4", False, 64, True),
+        (torch.bfloat16, "V100", False, 64, False),
+        (torch.bfloat16, "MI300X", True, 64, True),
+        (torch.bfloat16, "A100", True, 208, True),
+        (torch.bfloat16, "L4", True, 208, False),
     ],
 )
-def test_which_attention_is_fused_on_which_card(monkeypatch, dtype, before_ampere, grouped, fused):
+def test_which_attention_is_fused_on_which_card(dtype, gpu, grouped, width, fused):
     def attend_in_groups(x):
         x = x.to(dtype)
         shared = x[:, :2] if grouped else x
         with torch.autocast("cpu", enabled=False):
             return F.scaled_dot_product_attention(x, shared, shared, enable_gqa=grouped)
 
-    card = replace(from_table("A100"), kernels=AttentionKernels.of((7, 5) if before_ampere else (8, 0)))
-    monkeypatch.setattr("rematch.planner.measure.calibrate.calibrate", lambda *_: card)
-    scores = HEADS[2] / HEADS[3]  # for each element of the input
-    assert (saved_bytes(attend_in_groups, HEADS, "32-true", "cuda") < scores) == fused
+    scores = HEADS[2] / width  # for each element of the input
+    assert (saved_bytes(attend_in_groups, (*HEADS[:3], width), "32-true", gpu) < scores) == fused
+
+
+def test_attention_without_a_fused_kernel_gets_a_note():
+    def notes(gpu):
+        layer = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True)
+        return " ".join(
+            rematch.plan(layer, torch.empty(1, 8, 64), gpu=gpu, precision="bf16-true", micro_batch=1).notes
+        )
+
+    assert "T4 has no fused kernel for this attention (bfloat16" in notes("T4")
+    assert "no bfloat16 arithmetic" in notes("T4")
+    assert "bfloat16" not in notes("L4")
 
 
 def test_a_boolean_mask_is_saved_as_floats_by_each_attention():

@@ -4,9 +4,28 @@ from torch import nn
 
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `module.compile()` sets
 
+_PACKED = ("Linear4bit", "LinearNF4", "LinearFP4")  # bitsandbytes' layers with two numbers in a byte
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By `torch.compile(module)`, by `module.compile()`, or by compiling its `forward`."""
+    return (
+        "_orig_mod" in module._modules
+        or vars(module).get(COMPILED_CALL) is not None
+        or is_compiled_function(module.forward)
+    )
+
+
+def is_compiled_function(function: object) -> bool:
+    # `torch.compiler.disable` marks a function in the same way, and with a second mark.
+    return hasattr(function, "_torchdynamo_orig_callable") and not hasattr(function, "_torchdynamo_disable")
+
 
 def plain_parameters(model: nn.Module) -> dict[nn.Module, dict[str, tuple[tuple[int, ...], bool]]]:
-    """Each module's own parameters as (whole shape, trainable), however FSDP has flattened or sharded them."""
+    """Each module's own parameters as (whole shape, trainable), however FSDP has flattened or sharded them.
+
+    A 4-bit weight has the shape that it had before it was packed.
+    """
     found: dict[nn.Module, dict[str, tuple[tuple[int, ...], bool]]] = {}
     for module in model.modules():
         own = {name: p for name, p in module._parameters.items() if p is not None and name != "_flat_param"}
@@ -20,6 +39,9 @@ def plain_parameters(model: nn.Module) -> dict[nn.Module, dict[str, tuple[tuple[
             found[info.module][info.param_name] = (tuple(shape), original.requires_grad)
         for info in flat._shared_param_infos:
             found[info.module][info.param_name] = found[info.prim_module][info.prim_param_name]
+    for module, shapes in found.items():
+        if isinstance(module, nn.Linear) and type(module).__name__ in _PACKED and "weight" in shapes:
+            shapes["weight"] = (module.out_features, module.in_features), False
     return found
 
 

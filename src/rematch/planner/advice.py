@@ -1,80 +1,135 @@
-"""What would help when nothing fits. Each suggestion's peak is predicted, not guessed."""
+"""What would help when nothing fits. Each hint is the result of planning again with the options that it names."""
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from rematch.planner.choose.search import BatchSearch
-from rematch.planner.display.text import size
-from rematch.planner.job import Job
-from rematch.planner.measure.optimizers import OptimizerMaker, read_optimizer
+from rematch.planner.display.text import size, unit
+from rematch.planner.longest import longest
+from rematch.planner.model import huggingface
+from rematch.planner.model.quantized import QuantizedLinear
 from rematch.planner.options import Checkpointing
-from rematch.planner.parallelism.fsdp import Fsdp1
-from rematch.planner.precision import PRECISIONS
-from rematch.planner.predict.prediction import Prediction
+from rematch.planner.request import Request
+from rematch.planner.subject import Subject
+from rematch.planner.trials import Trials
 
 _MOST_DEVICES = 1024
+_RANK = 16
+_Change = dict[str, Any]  # of a request's fields
 
 
-def advise(search: BatchSearch, checkpointing: Checkpointing, memory: int) -> list[str]:
-    job, chosen, limit = search.job, search.chosen, search.limit
-    parallelism = job.parallelism
-    steps = {(chosen.micro_batch, job.dtypes): search.prediction.step}
+def advise(trials: Trials, request: Request, failed: BatchSearch, any_length: bool) -> list[str]:
+    """`any_length` says that the user asked for the longest sequence, and `request` has the shortest."""
+    chosen, subject = failed.chosen, trials.subject(request)
+    lines: list[tuple[bool, str]] = []
 
-    def peak(
-        changed: Job, micro_batch: int = chosen.micro_batch, optimizer: OptimizerMaker = search.optimizer
-    ) -> int:
-        key = micro_batch, changed.dtypes
-        if key not in steps:
-            steps[key] = search.driver.record(*key)
-        update = search.update_of(optimizer, steps[key], changed)
-        prediction = Prediction(steps[key], micro_batch, changed, search.hardware, update)
-        return int(prediction.total(prediction.least()).max())
+    def hint(change: _Change) -> bool:
+        """Whether it fits. A change that this model or strategy refuses is no hint."""
+        with suppress(ValueError, ImportError):
+            changed = replace(request, **change)
+            if any_length and trials.least_peak(changed) <= changed.limit:
+                length = longest(trials, changed)[0].length
+                lines.append((True, f"{_flags(change)} would take sequences of {length:,} tokens."))
+                return True
+            found = trials.search(changed).chosen
+            if found.fits or found.peak_bytes < 0.99 * chosen.peak_bytes:
+                verdict = "fits" if found.fits else "is still too much"
+                lines.append(
+                    (found.fits, f"{_flags(change)} would need {size(found.peak_bytes)}, which {verdict}.")
+                )
+            return found.fits
+        return False
 
-    options: dict[str, int] = {}
-    if checkpointing is Checkpointing.NONE:
-        options["--checkpointing auto"] = peak(job)
-    if chosen.micro_batch > 1:
-        with suppress(ValueError):  # batch norm may refuse a single sample
-            options["--micro-batch 1"] = peak(job, micro_batch=1)
-    if parallelism.shards_weights and parallelism.no_sync and chosen.accumulation > 1:
-        options["--sync-every-batch"] = peak(replace(job, parallelism=replace(parallelism, no_sync=False)))
+    same_model, other_model = list(_same_model(request, failed, subject)), list(_adapted(request, subject))
+    varies = subject.length_varies and request.length and not any_length
+    for change in _more_devices(trials, request, failed):
+        hint(change)
+    for change in same_model:
+        hint(change)
+    samples = chosen.memory.activations + chosen.memory.recomputation + chosen.memory.logits
+    if varies and samples > chosen.peak_bytes - request.limit:
+        with suppress(ValueError):
+            hint({"seq_len": longest(trials, request)[0].length})
+    any(map(hint, other_model))  # each gives up more than the one before
+
+    name, scale = unit(chosen.peak_bytes)
+    needed = math.ceil(10 * (chosen.peak_bytes + 1) / (1 - request.free_share) / scale) / 10
+    return [
+        *(line for _, line in sorted(lines, key=lambda each: not each[0])),
+        f"As it is, the job needs a device with {needed:,.1f} {name}.",
+    ]
+
+
+def _same_model(request: Request, failed: BatchSearch, subject: Subject) -> Iterator[_Change]:
+    """Changes after which the same weights train. Those that need another recording come last."""
+    job, held, cuda = request.job, failed.chosen.memory, request.hardware.cuda
+    if request.allowed is Checkpointing.NONE:
+        yield {"checkpointing": "auto"}
+    if job.parallelism.no_sync and job.devices > 1 and job.accumulation(request.sizes[0]) > 1:
+        yield {"no_sync": False}
+    if failed.update.name in ("AdamW", "Adam") and cuda:
+        yield {"optimizer": "adamw-fused"}
+    if failed.update.name in ("AdamW", "Adam", "AdamW (fused)", "Adam (fused)"):
+        yield {"optimizer": "adamw-8bit"}
+    for what in ("optimizer", "inputs") if cuda else ():
+        if what not in job.offload:
+            yield {"offload": (*job.offload, what)}
+    if (request.micro_batch or 1) > 1:
+        yield {"micro_batch": 1}
     if job.precision.mixed or job.precision.dtype.itemsize > 2:
-        with suppress(ValueError):  # not every model runs in 16 bits
-            options["--precision bf16-true"] = peak(replace(job, precision=PRECISIONS["bf16-true"]))
-    if search.update.name in ("AdamW", "Adam") and search.hardware.cuda:
-        options["--optimizer adamw-fused"] = peak(job, optimizer=read_optimizer("adamw-fused"))
+        yield {"precision": "16-true" if job.precision.name == "16-mixed" else "bf16-true"}
+    if _may_fuse(request, subject) and held.logits > 0.01 * failed.chosen.peak_bytes:
+        yield {"loss": "fused"}
 
-    # More shards: the fewest, by doubling, that fit.
-    kind = type(parallelism) if parallelism.shards_weights else Fsdp1
-    devices = 2 * job.devices if parallelism.shards_weights else max(job.devices, 2)
-    unsharded = chosen.memory.activations + chosen.memory.recomputation + chosen.memory.logits
-    while devices <= _MOST_DEVICES and unsharded < limit:
-        batch = job.global_batch and max(job.global_batch, devices * chosen.micro_batch)
-        changed = replace(job, parallelism=kind(devices, no_sync=False), global_batch=batch)
-        if (needed := peak(changed)) <= limit:
-            flags = f"--devices {devices} --strategy {kind.name}"
-            flags += f" --global-batch {batch}" if batch != job.global_batch else ""
-            flags += " --sync-every-batch" if changed.accumulation(chosen.micro_batch) > 1 else ""
-            options[flags] = needed
-            break
+
+def _adapted(request: Request, subject: Subject) -> Iterator[_Change]:
+    """Fine-tuning fewer weights, which makes sense only for a pretrained model."""
+    model = subject.model
+    if not huggingface.pretrained_inside(model):
+        return
+    change: _Change = {}
+    if not any(hasattr(each, "lora_A") for each in model.modules()):
+        yield (change := {"lora": _RANK})
+    if not any(isinstance(each, QuantizedLinear) for each in model.modules()):
+        yield (change := change | {"quantize": "nf4"})
+    if change and _may_fuse(request, subject):
+        yield change | {"loss": "fused"}
+
+
+def _may_fuse(request: Request, subject: Subject) -> bool:
+    inner = huggingface.pretrained_inside(subject.model)
+    return not request.loss and bool(inner) and inner.get_output_embeddings() is not None
+
+
+def _more_devices(trials: Trials, request: Request, failed: BatchSearch) -> Iterator[_Change]:
+    """The fewest shards, by doubling, that fit."""
+    job, held = request.job, failed.chosen.memory
+    shards = job.parallelism.shards_weights
+    devices = 2 * job.devices if shards else max(job.devices, 2)
+    name = job.parallelism.name
+    strategy = name if shards else "zero3" if name.startswith("zero") else "fsdp"
+    while devices <= _MOST_DEVICES and held.activations + held.recomputation + held.logits < request.limit:
+        change: _Change = {"devices": devices, "strategy": strategy}
+        if job.global_batch:
+            step = devices * (request.micro_batch or 1)
+            if job.global_batch % step:
+                change["global_batch"] = -(-job.global_batch // step) * step
+            if job.global_batch > step and request.no_sync and strategy != "zero3":
+                change["no_sync"] = False
+        with suppress(ValueError):
+            changed = replace(request, **change)
+            if trials.least_peak(changed) <= changed.limit:
+                yield change
+                return
         devices *= 2
 
-    lines = [
-        f"{flags} would need {size(needed)}, which {'fits' if needed <= limit else 'is still too much'}."
-        for flags, needed in sorted(options.items(), key=lambda option: option[1] > limit)
-        if needed < 0.99 * chosen.peak_bytes or needed <= limit
-    ]
-    held = chosen.memory
-    if unsharded > chosen.peak_bytes - limit:
-        cure = ", or a loss computed in chunks," if held.logits > held.activations else ""
-        lines.append(f"Shorter or smaller samples{cure} would help.")
-    if held.gradients + held.optimizer > chosen.peak_bytes - limit:
-        lines.append(
-            f"Gradients and optimizer hold {size(held.gradients + held.optimizer)}: training fewer weights, "
-            "as with LoRA, would help."
-        )
-    return [
-        *lines,
-        f"As it is, the job needs a device with {size(math.ceil(chosen.peak_bytes * memory / limit))}.",
-    ]
+
+def _flags(change: _Change) -> str:
+    def flag(name: str, value: Any) -> str:
+        values = " ".join(value) if isinstance(value, tuple) else value
+        return "--sync-every-batch" if name == "no_sync" else f"--{name.replace('_', '-')} {values}"
+
+    return " ".join(flag(*each) for each in change.items())

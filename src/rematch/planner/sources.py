@@ -1,11 +1,12 @@
 """Turning `--model` into a model: a function in the user's file, or a Hugging Face config."""
 
-import dataclasses
+import functools
 import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,30 +15,44 @@ from torch import nn
 
 from rematch.planner.entry import check_requirements, plan
 from rematch.planner.model import huggingface
-from rematch.planner.result import NothingFits, Plan
+from rematch.planner.model.quantized import quantize_as
+from rematch.planner.result import Plan
 
 
 def plan_source(source: str, options: dict[str, Any]) -> Plan:
     """Plan for what `source` names. The command line's `options` outrank those that a factory returns."""
     check_requirements()
+    from rematch.planner.answer import answer, read_arguments
+    from rematch.planner.longest import FIRST_TRY
+    from rematch.planner.request import LONGEST, Request
+    from rematch.planner.subject import Given
+
     file, _, function = source.rpartition(":")
-    if file.endswith(".py"):
-        arguments = _call_factory(Path(file), function, options.get("seq_len"))
-    elif source.endswith(".py"):
+    if source.endswith(".py") and not file.endswith(".py"):
         raise ValueError(f"name the function that builds the model, as in {source}:build")
-    else:
-        arguments = {"model": huggingface.build(source)}
+    if not file.endswith(".py"):
+        request = Request(**options)
+        model, dtype = huggingface.build(source)
+        if quantization := getattr(model.config, "quantization_config", None):
+            quantize_as(model, quantization)
+        from_config = Given(model, name=source, saved_dtype=dtype)
+        return answer(lambda _: from_config, request)
 
-    def named(result: Plan) -> Plan:
-        return dataclasses.replace(result, model=dataclasses.replace(result.model, name=source))
+    factory, asked = _find_factory(Path(file), function), options.get("seq_len")
+    varies = asked is not None and "seq_len" in inspect.signature(factory).parameters
 
-    try:
-        return named(plan(**(arguments | options)))
-    except NothingFits as refusal:
-        raise NothingFits(named(refusal.plan)) from None
+    @functools.lru_cache(maxsize=1)
+    def made_for(length: int | None) -> tuple[Given, Request]:
+        arguments = _call_factory(factory, function, length)
+        own = arguments.pop("loss") if callable(arguments.get("loss")) else None
+        given, request = read_arguments(arguments | options)
+        return replace(given, loss=own, name=source, length_varies=varies), request
+
+    first = None if not varies else FIRST_TRY if asked == LONGEST else asked
+    return answer(lambda length: made_for(length if varies else None)[0], made_for(first)[1])
 
 
-def _call_factory(file: Path, name: str, seq_len: int | None) -> dict[str, Any]:
+def _find_factory(file: Path, name: str) -> Callable[..., Any]:
     if not file.is_file():
         raise ValueError(f"there is no file {file}")
     sys.path.insert(0, str(file.resolve().parent))  # as `python FILE` would, for its own imports
@@ -52,7 +67,10 @@ def _call_factory(file: Path, name: str, seq_len: int | None) -> dict[str, Any]:
     factory = getattr(module, name, None)
     if not callable(factory):
         raise ValueError(f"{file} has no function `{name}`")
+    return factory
 
+
+def _call_factory(factory: Callable[..., Any], name: str, seq_len: int | None) -> dict[str, Any]:
     parameter = inspect.signature(factory).parameters.get("seq_len")
     if parameter and parameter.default is parameter.empty and seq_len is None:
         raise ValueError(f"`{name}` takes seq_len, so it needs --seq-len")

@@ -7,6 +7,8 @@ RMS norm, softmax, and the ops that only one of the two devices' autocast handle
 
 import functools
 import types
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,7 +34,14 @@ _RESULT_IN_FLOAT32 = frozenset(
 )
 _ALIASES = {"__pow__": "pow", "__rpow__": "pow", "interpolate": "upsample_nearest2d"}
 # Written in Python on top of the calls above, which a mode does not see unless it steps inside.
-_COMPOSITES = (F.multi_head_attention_forward, F.normalize, torch.Tensor.backward)
+# A backward is one too, since it may recompute.
+_COMPOSITES = (
+    F.multi_head_attention_forward,
+    F.normalize,
+    torch.Tensor.backward,
+    torch.autograd.backward,
+    torch.autograd.grad,
+)
 
 
 class AsOnCuda(TorchFunctionMode):
@@ -40,7 +49,8 @@ class AsOnCuda(TorchFunctionMode):
 
     def __init__(self, card: AttentionKernels) -> None:
         super().__init__()
-        self._card = card
+        self.card = card
+        self.quadratic = ""  # the last kind of attention that found no fused kernel
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -51,7 +61,13 @@ class AsOnCuda(TorchFunctionMode):
             with self:
                 return _without_overrides(func)(*args, **kwargs)
         name = _ALIASES.get(name, name)
-        if torch.is_autocast_enabled("cpu"):
+        autocast = torch.is_autocast_enabled("cpu")
+        if autocast != torch.is_autocast_enabled(
+            "cuda"
+        ):  # which is the one that libraries such as peft ask about
+            torch.set_autocast_enabled("cuda", autocast)
+            torch.set_autocast_dtype("cuda", torch.get_autocast_dtype("cpu"))
+        if autocast:
             if name in _RESULT_IN_FLOAT32 and _is_half(args) and not _names_dtype(args, kwargs):
                 kwargs = {**kwargs, "dtype": torch.float32}
             elif (name in _TO_FLOAT32 or name.startswith("upsample_")) and _cuda_autocasts(name):
@@ -66,12 +82,23 @@ class AsOnCuda(TorchFunctionMode):
         if name in ("softmax", "log_softmax") and args and args[0].dtype == torch.float16:
             return _softmax_of_float16(name, func, args, kwargs)
         if func is F.scaled_dot_product_attention:
-            return _attention(self._card, *args, **kwargs)
+            return _attention(self, *args, **kwargs)
         return _KERNELS.get(func, func)(*args, **kwargs)
 
 
+@contextmanager
+def cuda_autocast_kept() -> Iterator[None]:
+    """`AsOnCuda` makes this thread's CUDA autocast follow the CPU's. Put it back afterwards."""
+    enabled, dtype = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cuda", enabled)
+        torch.set_autocast_dtype("cuda", dtype)
+
+
 def _attention(
-    card: AttentionKernels,
+    mode: AsOnCuda,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -86,6 +113,7 @@ def _attention(
         query, key, value, attn_mask = _cast((query, key, value, attn_mask), torch.get_autocast_dtype("cpu"))
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(attn_mask, -torch.inf)
+    card = mode.card
     width, half = query.shape[-1], query.dtype in _HALVES
     fused = all(each.dim() == 4 and each.stride(-1) == 1 for each in (query, key, value))
     square, flash = query.shape[-2] == key.shape[-2], fused and card.flash(query.dtype, width, dropout_p)
@@ -102,6 +130,12 @@ def _attention(
                 attn_mask = F.pad(attn_mask, (0, -length % 8))[..., :length]
             attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
         return kernels.efficient_attention(query, key, value, attn_mask, True, dropout_p, is_causal)
+    grouped = query.dim() == 4 and query.shape[1] != key.shape[1]
+    mode.quadratic = (
+        f"{str(query.dtype).removeprefix('torch.')}, {query.dim()} dimensions, heads of width {width}"
+        + ", grouped keys" * grouped
+        + ", a mask" * (attn_mask is not None)
+    )
     with torch.autocast("cpu", enabled=False):
         return kernels.math_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa

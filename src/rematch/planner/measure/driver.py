@@ -3,22 +3,26 @@
 import gc
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from rematch.planner.kernels import AttentionKernels
+from rematch.planner.loop import Loop
 from rematch.planner.measure.fakes import Fakes
 from rematch.planner.measure.lines import is_rematch, user_frames
 from rematch.planner.measure.recorder import StepRecorder
 from rematch.planner.measure.step import RecordedStep
 from rematch.planner.model.steps import BatchMaker, Loss, find_loss
 from rematch.planner.nested import map_tensors
-from rematch.planner.precision import Dtypes
+from rematch.planner.precision import PRECISIONS, Dtypes
+
+_STEPS_KEPT = 4  # for the hints, which ask for the same few again. A recorded step is large.
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -32,10 +36,25 @@ class StepDriver:
     cuda: bool
     kernels: AttentionKernels = AttentionKernels.FLASH
     fakes: Fakes = field(default_factory=Fakes)
+    loop: Loop = field(default_factory=Loop)
+    _recent: dict[tuple[int, Dtypes], RecordedStep] = field(default_factory=dict, init=False)
 
     def record(self, micro_batch: int, dtypes: Dtypes) -> RecordedStep:
+        key = micro_batch, dtypes
+        self._recent[key] = self._recent.pop(key) if key in self._recent else self._take_step(*key)
+        if len(self._recent) > _STEPS_KEPT:
+            del self._recent[next(iter(self._recent))]
+        return self._recent[key]
+
+    def evaluate(self, work: Callable[[], _T]) -> _T:
+        """Call `work` while the model has fake tensors, to learn a shape."""
+        recorder = StepRecorder(self.model, {}, Dtypes(PRECISIONS["32-true"], False), False, self.fakes)
+        with recorder.faked(), _undisturbed(), recorder.recording():
+            return work()
+
+    def _take_step(self, micro_batch: int, dtypes: Dtypes) -> RecordedStep:
         recorder = StepRecorder(self.model, self.blocks, dtypes, self.cuda, self.fakes, self.kernels)
-        shapes = "not made"
+        recorder.step.loop, shapes = self.loop, "not made"
         with recorder.faked(), _undisturbed():
             if not self.model.training:
                 self.model.train()

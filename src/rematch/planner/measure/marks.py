@@ -44,6 +44,8 @@ class BlockMarks:
             if len(outer) != bool(path) or self.step.backward:
                 return forward(*args, **kwargs)
             given = tensors_in((args, kwargs))
+            if self.step.first_input is None and given and torch.is_grad_enabled():
+                self.step.first_input = given[0].numel()
             call = ModuleRun(
                 block, path, self.tape.mark(), list(filter(None, map(self.writer.buffer_of, given)))
             )

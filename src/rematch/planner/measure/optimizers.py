@@ -9,6 +9,7 @@ from torch import nn
 
 from rematch.planner.hardware import Hardware
 from rematch.planner.measure.curves import curve
+from rematch.planner.measure.eight_bit import AdamW8bit, without_kernels
 from rematch.planner.measure.fakes import Fakes
 from rematch.planner.measure.step import TensorSpec
 from rematch.planner.measure.tape import NEVER
@@ -19,6 +20,7 @@ OptimizerMaker = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 _NAMED: dict[str, OptimizerMaker] = {
     "adamw": torch.optim.AdamW,
     "adamw-fused": functools.partial(torch.optim.AdamW, fused=True),
+    "adamw-8bit": AdamW8bit,
     "adam": torch.optim.Adam,
     "adafactor": torch.optim.Adafactor,
     "sgd": torch.optim.SGD,
@@ -63,6 +65,7 @@ def measure_update(
                 at_once = hardware.cuda and not isinstance(optimizer, torch.optim.Adafactor)
                 if at_once and group.get("foreach", False) is None and not group.get("fused"):
                     group["foreach"] = True
+            without_kernels(optimizer)
             optimizer.step()
             second = tape.mark()
             optimizer.step()

@@ -6,15 +6,18 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
+from rematch._torch.compiler import eager
 from rematch._torch.planning_modules import tracks_running_stats
 from rematch.planner.checkpointing import install
 from rematch.planner.kernels import AttentionKernels
-from rematch.planner.measure.cuda import AsOnCuda
+from rematch.planner.measure.cuda import AsOnCuda, cuda_autocast_kept
 from rematch.planner.measure.fakes import Fakes, Layout
 from rematch.planner.measure.marks import BlockMarks
+from rematch.planner.measure.names import ResultNames
 from rematch.planner.measure.step import RecordedStep, Weight
 from rematch.planner.measure.writer import TapeWriter
 from rematch.planner.model.lending import lent
+from rematch.planner.model.quantized import QuantizedLinear
 from rematch.planner.precision import Dtypes
 from rematch.planner.records import Block
 
@@ -48,6 +51,8 @@ class StepRecorder:
         self._writer = TapeWriter(fakes, cuda)
         self.step = RecordedStep(self._writer.tape, self._weights())
         self.step.adapters = any(hasattr(each, "peft_config") for each in model.modules())
+        if any(isinstance(each, QuantizedLinear) for each in model.modules()):
+            self.step.unnumbered = frozenset({"mm"})
         self._marks = BlockMarks(self._writer, self.step)
         self._modes = ExitStack()
 
@@ -64,9 +69,13 @@ class StepRecorder:
         buffers = [dict(block.named_buffers()) for block in blocks]
         self.step.constant_bytes = sum(each.nbytes for each in self._model.buffers())
         self._marks.attach(self._model, blocks)
-        with self._writer, self._modes:
+        names = ResultNames(self.step)
+        for block in blocks:
+            names.attach(block)
+        with eager(), self._writer, self._modes:
             yield
             self.step.update = self.step.tape.mark()
+        self.step.quadratic_attention = self._as_on_cuda.quadratic if self._as_on_cuda else ""
         self.step.written_buffers = [
             _written(block, before, self._writer.written)
             for block, before in zip(blocks, buffers, strict=True)
@@ -82,6 +91,7 @@ class StepRecorder:
             torch.autograd.graph.saved_tensors_hooks(self._marks.pack, self._marks.unpack)
         )
         if self._as_on_cuda is not None:
+            self._modes.enter_context(cuda_autocast_kept())
             self._modes.enter_context(self._as_on_cuda)
         self.step.forward = self.step.tape.mark()
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from rematch.planner.loop import Loop
 from rematch.planner.measure.tape import Buffer, Save, Tape
 
 TensorSpec = tuple[tuple[int, ...], torch.dtype]  # a shape and a dtype
@@ -58,8 +59,15 @@ class RecordedStep:
     saves: list[Save] = field(default_factory=list)  # outside the blocks
     gradients: set[Buffer] = field(default_factory=set)
     written_buffers: list[tuple[str, ...]] = field(default_factory=list)  # by block
+    result_names: dict[int, str] = field(default_factory=dict)  # by tick: the user's, for ops with a family
+    adapters: bool = False  # the model is peft's, whose FSDP1 policy wraps each trained layer apart
+    # Families whose results cannot be kept. A plan names a result by its order among its family, and whether
+    # a quantised product counts as an `mm` depends on the release of bitsandbytes.
+    unnumbered: frozenset[str] = frozenset()
+    quadratic_attention: str = ""  # what kind of attention found no fused kernel, if any
+    first_input: int | None = None  # elements of the first tensor given to a block that runs with grad
+    loop: Loop = field(default_factory=Loop)
     constant_bytes: int = 0  # the modules' buffers
     forward: int = 0
     backward: int = 0
     update: int = 0  # the last tick, for the optimizer
-    adapters: bool = False  # the model is peft's, whose FSDP1 policy wraps each trained layer apart

@@ -22,11 +22,18 @@ from rematch.planner.measure.costs import cost_of
 from rematch.planner.measure.fakes import CallKey, Fakes, Layout, call_key
 from rematch.planner.measure.lines import user_frames
 from rematch.planner.measure.tape import NEVER, Buffer, OpCost, Save, Tape
+from rematch.planner.model.refusals import ONLY_DATA_PARALLEL
 from rematch.planner.nested import map_tensors, tensors_in
 from rematch.planner.ops import arguments, name_of
 
 _LARGEST_COMPUTED = {True: 1 << 12, False: 1 << 22}  # elements, by whether they are floats
 _CUDA_ALLOCATION_UNIT = 512
+_BETWEEN_PARTS = frozenset(
+    [
+        *(f"c10d::{name}" for name in ("send", "recv_", "alltoall_", "alltoall_base_")),
+        "_c10d_functional::all_to_all_single",
+    ]
+)
 _LIFT = torch.ops.aten.lift_fresh.default
 
 
@@ -76,6 +83,10 @@ class TapeWriter(DispatchMode):
         kwargs = kwargs or {}
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
+        if name_of(op) in _BETWEEN_PARTS or any(each.__name__ == "DTensor" for each in types):
+            raise ValueError(
+                f"{_user_line()} works on a part of the model or of a sample, and {ONLY_DATA_PARALLEL}"
+            )
         if "device" in kwargs:
             kwargs = {**kwargs, "device": torch.device("cpu")}
         inputs = tensors_in((*args, *kwargs.values()))

@@ -2,21 +2,31 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-_AUTO_CLASSES = ("CausalLM", "Seq2SeqLM", "SpeechSeq2Seq", "MaskedLM", "ImageClassification")
+_AUTO_CLASSES = (
+    "CausalLM",
+    "Seq2SeqLM",
+    "SpeechSeq2Seq",
+    "ImageTextToText",
+    "MaskedLM",
+    "ImageClassification",
+)
 _ONE_LABEL_A_SAMPLE = ("ForSequenceClassification", "ForImageClassification", "ForAudioClassification")
 _ONE_LABEL_A_TOKEN = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "Generation", "ForTokenClassification")
 _DEFAULT_IMAGE_SIZE = 224
 
 
-def build(name: str) -> nn.Module:
-    """The model that `name`'s config describes, on the meta device. No code from the hub is run."""
+def build(name: str) -> tuple[Any, torch.dtype | None]:
+    """The model that `name`'s config describes, in float32 on the meta device, and its checkpoint's dtype.
+
+    No code from the hub is run.
+    """
     try:
         import transformers
     except ImportError:
@@ -30,10 +40,10 @@ def build(name: str) -> nn.Module:
         raise ValueError(f"{name} holds no config.json")
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        saved, _ = transformers.PretrainedConfig.get_config_dict(name)
     except Exception as error:
         raise ValueError(f"cannot read the config of {name!r}: {error}") from error
-    if getattr(config, "quantization_config", None):
-        raise ValueError(f"{name} is quantized, which cannot be planned for: name the model it was made from")
+    dtype = getattr(torch, str(saved.get("dtype") or saved.get("torch_dtype")), None)
 
     named = [getattr(transformers, each, None) for each in config.architectures or ()]
     autos = [getattr(transformers, f"AutoModelFor{task}") for task in _AUTO_CLASSES]
@@ -46,12 +56,46 @@ def build(name: str) -> nn.Module:
         try:
             with torch.device("meta"):
                 model: nn.Module = make(config)
-            return model.float()
+            untie_as_loaded(model, saved)
+            return model.float(), dtype if isinstance(dtype, torch.dtype) else None
         except Exception as error:
             if "Unrecognized configuration class" not in str(error):
                 raise ValueError(f"cannot build {name!r}: {type(error).__name__}: {error}") from error
             failures.append(error)
     raise ValueError(f"transformers has no model for the config of {name!r}") from failures[-1]
+
+
+def untie_as_loaded(model: Any, saved: Mapping[str, Any]) -> None:
+    """Give the head a weight of its own if `saved`, the config's file as a dict, says that the checkpoint has one.
+
+    Some configs, T5's among them, overrule the file and tie it. Loading then finds two weights, and unties them.
+    """
+    if saved.get("tie_word_embeddings", True) or (head := model.get_output_embeddings()) is None:
+        return
+    if sum(each is head.weight for _, each in model.named_parameters(remove_duplicate=False)) > 1:
+        head.weight = nn.Parameter(torch.empty_like(head.weight))
+
+
+def kept_in_float32(model: nn.Module) -> list[str]:
+    """Names of the modules that transformers never quantises."""
+    return list(getattr(pretrained_inside(model), "_keep_in_fp32_modules", None) or ())
+
+
+def positions(model: nn.Module) -> int | None:
+    """The most tokens that a transformers model is made for."""
+    inner = pretrained_inside(model)
+    limit = inner and getattr(inner.config.get_text_config(), "max_position_embeddings", None)
+    if not isinstance(limit, int) or limit <= 0:
+        return None
+    tables = [each for name, each in inner.named_modules() if name.endswith("position_embeddings")]
+    # RoBERTa counts positions from one past its padding token.
+    return limit - max(
+        (each.padding_idx + 1 for each in tables if getattr(each, "padding_idx", 0)), default=0
+    )
+
+
+def has_length(model: Any) -> bool:
+    return model.main_input_name in ("input_ids", "input_values") or model.config.is_encoder_decoder
 
 
 def pretrained_inside(model: nn.Module) -> Any:
@@ -60,10 +104,12 @@ def pretrained_inside(model: nn.Module) -> Any:
     return library and next((m for m in model.modules() if isinstance(m, library.PreTrainedModel)), None)
 
 
-def batch_maker(model: Any, seq_len: int | None) -> Callable[[int], dict[str, torch.Tensor]]:
+def batch_maker(
+    model: Any, seq_len: int | None, image_size: int | None = None
+) -> Callable[[int], dict[str, torch.Tensor]]:
     """Full-length samples without padding. An encoder-decoder gets `seq_len` tokens on each side."""
     config, kind, main = model.config, type(model).__name__, model.main_input_name
-    if seq_len is None and (main in ("input_ids", "input_values") or config.is_encoder_decoder):
+    if seq_len is None and has_length(model):
         raise ValueError(f"{kind} needs --seq-len, the length of a sample")
     length = seq_len or 0
     shape: tuple[int, ...]
@@ -72,7 +118,7 @@ def batch_maker(model: Any, seq_len: int | None) -> Callable[[int], dict[str, to
         _check_length(model, length)
     elif main == "pixel_values":
         vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
-        side = getattr(vision, "image_size", None) or _DEFAULT_IMAGE_SIZE
+        side = image_size or getattr(vision, "image_size", None) or _DEFAULT_IMAGE_SIZE
         shape = (getattr(vision, "num_channels", 3), *((side, side) if isinstance(side, int) else side))
     elif main == "input_features" and hasattr(config, "max_source_positions"):
         shape = (config.num_mel_bins, 2 * config.max_source_positions)
@@ -102,7 +148,7 @@ def _tokens(*shape: int) -> torch.Tensor:
 
 def _check_length(model: Any, length: int) -> None:
     """Fake tensors would read past the end of a table of positions without an error."""
-    limit = getattr(model.config, "max_position_embeddings", None)
+    limit = positions(model)
     for name, module in model.named_modules():
         learned = isinstance(module, nn.Embedding) and ("position" in name or name.endswith("wpe"))
         if learned and limit and length > limit:

@@ -1,5 +1,6 @@
 """The batch and the loss of a training step, where the user gave none or only an example."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,7 +18,7 @@ Loss = Callable[[Any, Any], Any]  # from the model and a batch to the loss, and 
 
 def batch_maker(model: nn.Module, batch: Any, seq_len: int | None) -> BatchMaker:
     if callable(batch):
-        return batch
+        return functools.partial(batch, seq_len=seq_len) if seq_len and _takes_length(batch) else batch
     if batch is not None:
         return _resizer(batch)
     if inner := huggingface.pretrained_inside(model):
@@ -28,6 +29,21 @@ def batch_maker(model: nn.Module, batch: Any, seq_len: int | None) -> BatchMaker
             '(a factory returns {"model": ..., "batch": ...}), or --seq-len for a model that takes tokens'
         )
     return lambda size: torch.zeros(size, seq_len, dtype=torch.int64)
+
+
+def follows_length(model: nn.Module, batch: Any) -> bool:
+    """Whether the batches of `batch_maker` are as long as its `seq_len` says."""
+    if batch is not None:
+        return callable(batch) and _takes_length(batch)
+    inner = huggingface.pretrained_inside(model)
+    return not inner or huggingface.has_length(inner)
+
+
+def _takes_length(batch: Callable[..., Any]) -> bool:
+    try:
+        return "seq_len" in inspect.signature(batch).parameters
+    except ValueError:  # a built-in function such as torch.ones
+        return False
 
 
 def _resizer(example: Any) -> BatchMaker:

@@ -81,7 +81,8 @@ class Replay:
         self.keepable: dict[str, Keepable] = {}
         for tick, op in enumerate(self.ops, call.start):
             if op.family:
-                if not op.random and not any(each.rewritten for each in results[tick]):
+                numbered = op.family not in step.unnumbered
+                if numbered and not op.random and not any(each.rewritten for each in results[tick]):
                     name = f"{op.family}.{seen[op.family]}"
                     self.keepable[name] = Keepable(results[tick], hardware.seconds(op), op.flops)
                 seen[op.family] += 1
