@@ -1,6 +1,5 @@
 """Measuring on fake tensors: what CUDA would save, values that are not there, and the model left as it was."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F

@@ -69,6 +69,11 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
 
 
+def is_wrapper_subclass(tensor: Tensor) -> bool:
+    """Whether it is made of other tensors, as torchao's quantised weights are."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
 def share_storage(tensor: Tensor, owner: Tensor) -> None:
     torch._functionalize_unsafe_set(tensor, owner)
 

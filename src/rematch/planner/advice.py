@@ -1,10 +1,12 @@
 """What would help when nothing fits. Each hint is the result of planning again with the options that it names."""
 
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
 
 from rematch.planner.choose.search import BatchSearch
 from rematch.planner.display.text import size, unit
@@ -21,50 +23,76 @@ _RANK = 16
 _Change = dict[str, Any]  # of a request's fields
 
 
+class _Hint(NamedTuple):
+    change: _Change
+    fits: bool
+    text: str
+
+
 def advise(trials: Trials, request: Request, failed: BatchSearch, any_length: bool) -> list[str]:
     """`any_length` says that the user asked for the longest sequence, and `request` has the shortest."""
     chosen, subject = failed.chosen, trials.subject(request)
-    lines: list[tuple[bool, str]] = []
-
-    def hint(change: _Change) -> bool:
-        """Whether it fits. A change that this model or strategy refuses is no hint."""
-        with suppress(ValueError, ImportError):
-            changed = replace(request, **change)
-            if any_length and trials.least_peak(changed) <= changed.limit:
-                length = longest(trials, changed)[0].length
-                lines.append((True, f"{_flags(change)} would take sequences of {length:,} tokens."))
-                return True
-            found = trials.search(changed).chosen
-            if found.fits or found.peak_bytes < 0.99 * chosen.peak_bytes:
-                verdict = "fits" if found.fits else "is still too much"
-                lines.append(
-                    (found.fits, f"{_flags(change)} would need {size(found.peak_bytes)}, which {verdict}.")
-                )
-            return found.fits
-        return False
-
     same_model, other_model = list(_same_model(request, failed, subject)), list(_adapted(request, subject))
-    varies = subject.length_varies and request.length and not any_length
-    for change in _more_devices(trials, request, failed):
-        hint(change)
-    for change in same_model:
-        hint(change)
     samples = chosen.memory.activations + chosen.memory.recomputation + chosen.memory.logits
-    if varies and samples > chosen.peak_bytes - request.limit:
+    may_shorten = subject.length_varies and not any_length and samples > chosen.peak_bytes - request.limit
+
+    def tried(changes: Iterable[_Change]) -> Iterator[_Hint]:
+        """A change that this model or strategy refuses is no hint, nor is one that saves nothing."""
+        for change in changes:
+            with suppress(ValueError, ImportError):
+                if hint := _hint(trials, request, change, any_length, chosen.peak_bytes):
+                    yield hint
+
+    hints = list(tried(same_model))
+    if not any(each.fits for each in hints):
+        hints += tried(_first_that_fits(trials, request, _together([each.change for each in hints])))
+    hints += tried(_first_that_fits(trials, request, _more_devices(request, failed)))
+    if may_shorten and request.length:
         with suppress(ValueError):
-            hint({"seq_len": longest(trials, request)[0].length})
-    any(map(hint, other_model))  # each gives up more than the one before
+            shorter = {"seq_len": longest(trials, request)[0].length}
+            hints += [each for each in tried([shorter]) if each.fits]
+    for hint in tried(other_model):  # each gives up more than the one before
+        hints.append(hint)
+        if hint.fits:
+            break
 
     name, scale = unit(chosen.peak_bytes)
     needed = math.ceil(10 * (chosen.peak_bytes + 1) / (1 - request.free_share) / scale) / 10
     return [
-        *(line for _, line in sorted(lines, key=lambda each: not each[0])),
+        *(each.text for each in sorted(hints, key=lambda each: not each.fits)),
         f"As it is, the job needs a device with {needed:,.1f} {name}.",
     ]
 
 
+def _hint(trials: Trials, request: Request, change: _Change, any_length: bool, peak: int) -> _Hint | None:
+    changed, flags = replace(request, **change), " ".join(_flag(*each) for each in change.items())
+    if any_length and trials.least_peak(changed) <= changed.limit:
+        return _Hint(
+            change, True, f"{flags} would take sequences of {longest(trials, changed)[0].length:,} tokens."
+        )
+    found = trials.search(changed).chosen
+    if not found.fits and found.peak_bytes > 0.99 * peak:
+        return None
+    verdict = "fits" if found.fits else "is still too much"
+    return _Hint(change, found.fits, f"{flags} would need {size(found.peak_bytes)}, which {verdict}.")
+
+
+def _first_that_fits(trials: Trials, request: Request, changes: Iterable[_Change]) -> list[_Change]:
+    for change in changes:
+        with suppress(ValueError):
+            changed = replace(request, **change)
+            if trials.least_peak(changed) <= changed.limit:
+                return [change]
+    return []
+
+
+def _together(changes: list[_Change]) -> Iterator[_Change]:
+    """The first two, the first three and so on. Of two that set one option, the later is taken."""
+    return islice(accumulate(changes, operator.or_), 1, None)
+
+
 def _same_model(request: Request, failed: BatchSearch, subject: Subject) -> Iterator[_Change]:
-    """Changes after which the same weights train. Those that need another recording come last."""
+    """Changes after which the same weights train. Those that cost least come first."""
     job, held, cuda = request.job, failed.chosen.memory, request.hardware.cuda
     if request.allowed is Checkpointing.NONE:
         yield {"checkpointing": "auto"}
@@ -74,15 +102,15 @@ def _same_model(request: Request, failed: BatchSearch, subject: Subject) -> Iter
         yield {"optimizer": "adamw-fused"}
     if failed.update.name in ("AdamW", "Adam", "AdamW (fused)", "Adam (fused)"):
         yield {"optimizer": "adamw-8bit"}
-    for what in ("optimizer", "inputs") if cuda else ():
-        if what not in job.offload:
-            yield {"offload": (*job.offload, what)}
     if (request.micro_batch or 1) > 1:
         yield {"micro_batch": 1}
     if job.precision.mixed or job.precision.dtype.itemsize > 2:
         yield {"precision": "16-true" if job.precision.name == "16-mixed" else "bf16-true"}
     if _may_fuse(request, subject) and held.logits > 0.01 * failed.chosen.peak_bytes:
         yield {"loss": "fused"}
+    for what in ("inputs", "optimizer") if cuda else ():
+        if what not in job.offload:
+            yield {"offload": (*job.offload, what)}
 
 
 def _adapted(request: Request, subject: Subject) -> Iterator[_Change]:
@@ -104,8 +132,8 @@ def _may_fuse(request: Request, subject: Subject) -> bool:
     return not request.loss and bool(inner) and inner.get_output_embeddings() is not None
 
 
-def _more_devices(trials: Trials, request: Request, failed: BatchSearch) -> Iterator[_Change]:
-    """The fewest shards, by doubling, that fit."""
+def _more_devices(request: Request, failed: BatchSearch) -> Iterator[_Change]:
+    """Ever more shards, by doubling."""
     job, held = request.job, failed.chosen.memory
     shards = job.parallelism.shards_weights
     devices = 2 * job.devices if shards else max(job.devices, 2)
@@ -119,17 +147,10 @@ def _more_devices(trials: Trials, request: Request, failed: BatchSearch) -> Iter
                 change["global_batch"] = -(-job.global_batch // step) * step
             if job.global_batch > step and request.no_sync and strategy != "zero3":
                 change["no_sync"] = False
-        with suppress(ValueError):
-            changed = replace(request, **change)
-            if trials.least_peak(changed) <= changed.limit:
-                yield change
-                return
+        yield change
         devices *= 2
 
 
-def _flags(change: _Change) -> str:
-    def flag(name: str, value: Any) -> str:
-        values = " ".join(value) if isinstance(value, tuple) else value
-        return "--sync-every-batch" if name == "no_sync" else f"--{name.replace('_', '-')} {values}"
-
-    return " ".join(flag(*each) for each in change.items())
+def _flag(name: str, value: Any) -> str:
+    values = " ".join(value) if isinstance(value, tuple) else value
+    return "--sync-every-batch" if name == "no_sync" else f"--{name.replace('_', '-')} {values}"

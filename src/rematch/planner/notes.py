@@ -12,10 +12,6 @@ from rematch.planner.model.quantized import QuantizedLinear
 from rematch.planner.request import Request
 from rematch.planner.subject import Subject
 
-COMPILED = (
-    "The model is compiled, and this prediction is of eager code. torch.compile fuses ops and chooses anew "
-    "what to save, which usually lowers both memory and time."
-)
 _MOST_NAMED = 4
 
 
@@ -24,8 +20,7 @@ def notes_on(subject: Subject, request: Request, step: RecordedStep) -> Iterator
     yield from step.tape.guesses
     if not subject.blocks:
         yield "No blocks were found, so nothing can be checkpointed: name their classes with --blocks."
-    if subject.compiled:
-        yield COMPILED
+    yield from subject.notes
     hardware = request.hardware
     if (
         hardware.cuda

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from rematch._torch.planning_modules import is_compiled
+from rematch._torch.planning_fakes import is_wrapper_subclass
+from rematch._torch.planning_modules import is_compiled, is_compiled_function
 from rematch.planner.checkpointing import install
 from rematch.planner.loop import Loop
 from rematch.planner.measure.driver import StepDriver
@@ -20,6 +21,11 @@ from rematch.planner.model.lending import lent
 from rematch.planner.model.refusals import refuse_unplannable
 from rematch.planner.model.wrappers import unwrap
 from rematch.planner.request import Request
+
+COMPILED = (
+    "The model is compiled, and this prediction is of eager code. torch.compile fuses ops and chooses anew "
+    "what to save, which usually lowers both memory and time."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +59,7 @@ class Subject:
     model: nn.Module
     called: nn.Module  # what the loss gets: the same layers, without a wrapper that the user never saw
     blocks: dict[str, nn.Module]
-    compiled: bool
+    notes: tuple[str, ...]  # on what preparing it left out
 
     @property
     def length_varies(self) -> bool:
@@ -113,7 +119,7 @@ Source = Callable[[int | None], Given]  # from `seq_len`; the same object wherev
 def prepared(given: Given, request: Request) -> Iterator[Subject]:
     """The user's modules themselves are changed, since a loss may refer to them, and afterwards put back."""
     refuse_unplannable(given.model)
-    compiled, root = any(map(is_compiled, given.model.modules())), unwrap(given.model)
+    notes, root = tuple(_left_out(given)), unwrap(given.model)
     stand_ins = quantized.stand_ins_for_real_layers(root)
     with lent(root, _without_values), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         install(root, [])
@@ -130,12 +136,22 @@ def prepared(given: Given, request: Request) -> Iterator[Subject]:
                 ": add adapters with --lora" if next(model.parameters(), None) is not None else ""
             )
             raise ValueError(f"the model has no trainable parameter{cure}")
-        yield Subject(given, model, called, find_blocks(model, request.blocks), compiled)
+        yield Subject(given, model, called, find_blocks(model, request.blocks), notes)
 
 
 def preparation(request: Request) -> tuple[Any, ...]:
     """All that `prepared` reads of a request."""
     return request.lora, request.lora_targets, request.quantize, request.blocks, request.hardware.cuda
+
+
+def _left_out(given: Given) -> Iterator[str]:
+    if any(map(is_compiled, given.model.modules())) or is_compiled_function(given.loss):
+        yield COMPILED
+    if kinds := {type(each).__name__ for each in given.model.parameters() if is_wrapper_subclass(each)}:
+        yield (
+            f"Weights of class {', '.join(sorted(kinds))} are planned as plain tensors of their shape and dtype, "
+            "whatever they really hold. For quantised ones, plan the plain model with --quantize."
+        )
 
 
 def _changed(root: nn.Module, given: Given, request: Request) -> tuple[nn.Module, nn.Module]:

@@ -56,24 +56,48 @@ def build(name: str) -> tuple[Any, torch.dtype | None]:
         try:
             with torch.device("meta"):
                 model: nn.Module = make(config)
-            untie_as_loaded(model, saved)
-            return model.float(), dtype if isinstance(dtype, torch.dtype) else None
         except Exception as error:
             if "Unrecognized configuration class" not in str(error):
                 raise ValueError(f"cannot build {name!r}: {type(error).__name__}: {error}") from error
             failures.append(error)
+        else:
+            untie_as_loaded(model, saved, Path(name).expanduser())
+            return model.float(), dtype if isinstance(dtype, torch.dtype) else None
     raise ValueError(f"transformers has no model for the config of {name!r}") from failures[-1]
 
 
-def untie_as_loaded(model: Any, saved: Mapping[str, Any]) -> None:
-    """Give the head a weight of its own if `saved`, the config's file as a dict, says that the checkpoint has one.
+def untie_as_loaded(model: Any, saved: Mapping[str, Any], folder: Path | None = None) -> None:
+    """Give a tied head a weight of its own, as loading does when the checkpoint has two that differ.
 
-    Some configs, T5's among them, overrule the file and tie it. Loading then finds two weights, and unties them.
+    Some configs, T5's among them, tie the head whatever their file says. The checkpoint in `folder` decides if
+    there is one, else `saved`, the config's file as a dict.
     """
-    if saved.get("tie_word_embeddings", True) or (head := model.get_output_embeddings()) is None:
+    weight = getattr(head := model.get_output_embeddings(), "weight", None)
+    names = [name for name, each in model.named_parameters(remove_duplicate=False) if each is weight]
+    if weight is None or len(names) < 2:
         return
-    if sum(each is head.weight for _, each in model.named_parameters(remove_duplicate=False)) > 1:
-        head.weight = nn.Parameter(torch.empty_like(head.weight))
+    if folder and (files := sorted(folder.glob("model*.safetensors"))):
+        untied = _differ(files, names)
+    else:  # transformers 5 saves T5's "not tied" as "not scaled"
+        untied = False in (saved.get("tie_word_embeddings"), saved.get("scale_decoder_outputs"))
+    if untied:
+        head.weight = nn.Parameter(torch.empty_like(weight))
+
+
+def _differ(files: list[Path], names: list[str]) -> bool:
+    """Whether the checkpoint holds different weights under these names. Only their last rows are read."""
+    from safetensors import SafetensorError, safe_open
+
+    rows = []
+    for file in files:
+        try:
+            with safe_open(file, "pt") as checkpoint:
+                rows += [checkpoint.get_slice(name)[-1:] for name in {*names} & {*checkpoint.keys()}]
+        except SafetensorError as error:
+            raise ValueError(
+                f"cannot read {file}: {error}. To plan without it, name the config.json"
+            ) from error
+    return any(not torch.equal(each, rows[0]) for each in rows)
 
 
 def kept_in_float32(model: nn.Module) -> list[str]:
@@ -148,7 +172,7 @@ def _tokens(*shape: int) -> torch.Tensor:
 
 def _check_length(model: Any, length: int) -> None:
     """Fake tensors would read past the end of a table of positions without an error."""
-    limit = positions(model)
+    limit = positions(model) if hasattr(model.config, "max_position_embeddings") else None
     for name, module in model.named_modules():
         learned = isinstance(module, nn.Embedding) and ("position" in name or name.endswith("wpe"))
         if learned and limit and length > limit:

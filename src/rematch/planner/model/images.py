@@ -9,7 +9,8 @@ import torch
 def takes_images(model: Any) -> bool:
     """Whether this transformers model reads images among its tokens."""
     takes = inspect.signature(model.forward).parameters
-    return model.main_input_name == "input_ids" and "pixel_values" in takes and "labels" in takes
+    sees = "pixel_values" in takes and getattr(model.config, "vision_config", None) is not None
+    return sees and model.main_input_name == "input_ids" and "labels" in takes
 
 
 def pixels(model: Any, side: int, size: int) -> dict[str, torch.Tensor]:
@@ -29,7 +30,8 @@ def pixels(model: Any, side: int, size: int) -> dict[str, torch.Tensor]:
         return {"pixel_values": torch.ones(size, channels, side, side), "image_sizes": sizes}
     if hasattr(model.config, "image_grid_pinpoints"):
         raise unknown_form(model, "it cuts images into tiles")
-    if side != (fixed := getattr(vision, "image_size", side)):
+    fixed = getattr(vision, "image_size", side)
+    if side != (fixed := fixed if isinstance(fixed, int) else fixed[0]):
         raise ValueError(f"{type(model).__name__} takes images of one size: give --image-size {fixed}")
     images_a_sample = (1,) if "pixel_attention_mask" in takes else ()
     return {"pixel_values": torch.ones(size, *images_a_sample, channels, side, side)}
