@@ -1,0 +1,90 @@
+"""Fit the constants in rematch/planner/fitted.py to the runs of plan_gpus.py, and estimate their errors.
+
+    python benchmarks/plan_fit.py
+
+To estimate the error on other runs, each source is also predicted by a fit that leaves it out.
+"""
+
+import itertools
+import statistics
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from scipy.optimize import least_squares
+
+from plan_gpus import RUNS, Run, summarize
+from rematch.planner.choose.search import BatchSearch
+from rematch.planner.fitted import FIT, Fit
+from rematch.planner.hardware import from_table, overridden
+from rematch.planner.job import read_job
+from rematch.planner.measure.driver import StepDriver
+from rematch.planner.measure.optimizers import read_optimizer
+from rematch.planner.model.blocks import find_blocks
+from rematch.planner.model.steps import batch_maker
+from rematch.planner.predict.prediction import Prediction
+
+Errors = Callable[[Fit], float]
+
+
+def log_error(run: Run) -> Errors:
+    """Records the run's step once, to be timed under any constants."""
+    with torch.device("meta"):
+        model = run.model()
+    (size, length, _), given = run.shape, run.job.get
+    precision = given("precision", "bf16-mixed")
+    job = read_job(given("devices", 1), given("strategy"), precision, given("no_sync", True), run.global_batch)
+
+    def hardware(fit: Fit):
+        return overridden(from_table(given("gpu"), fit), job.devices, None, None, given("bandwidth"), job.node_devices)
+
+    driver = StepDriver(model, find_blocks(model, None), batch_maker(model, None, length), run.loss, True)
+    step, optimizer = driver.record(size, job.dtypes), read_optimizer(given("optimizer", "adamw"))
+    update = BatchSearch(driver, job, optimizer, hardware(FIT), 0).update_of(optimizer, step, job)
+
+    def error(fit: Fit) -> float:
+        prediction = Prediction(step, size, job, hardware(fit), update)
+        seconds = prediction.candidate(getattr(prediction, run.checkpointing), 0).step_seconds
+        return float(np.log(run.tokens / seconds / run.speed))
+
+    return error
+
+
+def fitted(errors: list[Errors]) -> Fit:
+    """Least squares on the logarithms. No share may pass 1."""
+    scale = np.array([1, 1, 1, 1, 1, 1e-4])
+    start = np.array(FIT) / scale
+    found = least_squares(
+        lambda x: [error(Fit(*x * scale)) for error in errors], start, bounds=(0.05, 1), diff_step=1e-3, xtol=1e-3
+    )
+    return Fit(*map(float, found.x * scale))
+
+
+def same_job(first: Run, second: Run) -> bool:
+    """They differ in micro-batch or checkpointing only."""
+    return first.job == second.job and first.name.split(",")[0] == second.name.split(",")[0]
+
+
+def main() -> None:
+    # litgpt's short samples wait for the host at any length, so its guess does not matter to that constant.
+    runs = [run for run in RUNS if run.speed and (not run.differs or run.name.startswith("litgpt"))]
+    errors = {run.name: log_error(run) for run in runs}
+    scored = [run for run in runs if not run.differs]
+    fit = fitted(list(errors.values()))
+    print(", ".join(f"{name}={value:.3g}" for name, value in fit._asdict().items()))
+    own = {run.name: errors[run.name](fit) for run in scored}
+    summarize("speeds, all fitted", list(np.expm1(list(own.values()))))
+
+    left_out = []
+    for source in dict.fromkeys(run.name.split()[0] for run in scored):
+        without = fitted([error for name, error in errors.items() if not name.startswith(source)])
+        found = [float(np.expm1(errors[run.name](without))) for run in scored if run.name.startswith(source)]
+        summarize(f"of {source}, left out", found)
+        left_out += found
+    summarize("speeds, each source left out", left_out)
+    ratios = [abs(own[a.name] - own[b.name]) for a, b in itertools.combinations(scored, 2) if same_job(a, b)]
+    print(f"{len(ratios)} ratios within a job: median error {statistics.median(ratios):.1%}, most {max(ratios):.1%}")
+
+
+if __name__ == "__main__":
+    main()
