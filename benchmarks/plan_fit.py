@@ -52,7 +52,7 @@ def log_error(run: Run) -> Errors:
 
 def fitted(errors: list[Errors]) -> Fit:
     """Least squares on the logarithms. No share may pass 1."""
-    scale = np.array([1, 1, 1, 1, 1, 1e-4])
+    scale = np.array([1, 1, 1, 1, 1e-4])
     start = np.array(FIT) / scale
     found = least_squares(
         lambda x: [error(Fit(*x * scale)) for error in errors], start, bounds=(0.05, 1), diff_step=1e-3, xtol=1e-3

@@ -6,14 +6,13 @@ from typing import NamedTuple
 class Fit(NamedTuple):
     products: float  # the share of a card's measured rate that matrix products keep up in training
     throttled_products: float  # the same on a card that throttles
-    attention: float  # flash attention's rate, as a share of the products'
     irregular: float  # the bandwidth of kernels that broadcast, convert or reduce, as a share of a copy's
     unhidden: float  # the share of a transfer that is lost although computation runs beside it
     host_op_seconds: float  # Python's and the dispatcher's time for one op
 
 
 FIT = Fit(
-    products=0.95, throttled_products=0.8, attention=0.55, irregular=0.6, unhidden=0.6, host_op_seconds=21e-6
+    products=0.95, throttled_products=0.8, irregular=0.6, unhidden=0.6, host_op_seconds=21e-6
 )
 SPEED_ERROR = 0.15  # the most by which a published speed lies off its prediction
 INDISTINCT = 0.03  # the typical error in the ratio between two settings of one job

@@ -16,6 +16,7 @@ from rematch.planner.measure.tape import OpCost
 _LINKS = {"pcie": 32.0, "nvlink": 300.0, "infiniband": 200.0, "ethernet": 12.5}  # the last two: a node's
 _LINK_SHARE = 0.75  # of a link's nominal rate
 _COPY_SHARE = 0.9  # of the memory's nominal rate
+_ATTENTION_SHARE = 0.55  # FlashAttention-2's published rates, against those of matrix products
 _LAUNCH_SECONDS = 5e-6
 _HOP_SECONDS = 5e-6
 _TILE = 128  # the side of the square of results that one processor computes at a time
@@ -50,10 +51,6 @@ class Hardware:
     kernels: AttentionKernels = AttentionKernels.FLASH
 
     @property
-    def before_ampere(self) -> bool:
-        return self.kernels is AttentionKernels.EFFICIENT
-
-    @property
     def workspace(self) -> int:
         """cuBLAS takes a workspace for the forward's thread and one for the backward's."""
         each = 32 << 20 if re.search("[HB][12]00|MI300", self.name) else (8 << 20) + (128 << 10)
@@ -74,7 +71,8 @@ class Hardware:
     def _rate(self, op: OpCost) -> float:
         attends = op.name.startswith("_scaled_dot_product")
         if op.half:
-            rate = self.float32 if op.bfloat16 and self.before_ampere else self.half
+            emulated = op.bfloat16 and self.kernels is AttentionKernels.EFFICIENT
+            rate = self.float32 if emulated else self.half
         elif op.name.startswith("convolution") or torch.get_float32_matmul_precision() != "highest":
             rate = self.tf32
         else:
@@ -103,7 +101,7 @@ def from_table(gpu: str, fit: Fit = FIT) -> Hardware:
         float32=card.float32 * reached,
         tf32=card.tf32 * reached,
         half=card.half * reached,
-        attention=fit.attention,
+        attention=_ATTENTION_SHARE,
         bandwidth=card.bandwidth * 1e9 * _COPY_SHARE,
         link=card.link * 1e9 * _LINK_SHARE,
         node_link=card.link * 1e9 * _LINK_SHARE,

@@ -8,14 +8,14 @@ from rematch.planner.parallelism.base import Parallelism, Workload
 from rematch.planner.records import MemoryKind
 
 
-class Held(NamedTuple):
+class HeldState(NamedTuple):
     curves: list[
         dict[MemoryKind, Curve]
     ]  # for each micro-batch of an optimizer step that could hold the peak
     host: int  # bytes of main memory
 
 
-def held_state(work: Workload, parallelism: Parallelism, accumulation: int) -> Held:
+def held_state(work: Workload, parallelism: Parallelism, accumulation: int) -> HeldState:
     curves, host = [], 0
     for turn in parallelism.turns(accumulation):
         buffers = parallelism.buffers(work, turn)
@@ -28,4 +28,4 @@ def held_state(work: Workload, parallelism: Parallelism, accumulation: int) -> H
         }
         curves.append({kind: curve(each, work.step.tape.now) for kind, each in spans.items()})
         host = max(host, buffers.host)
-    return Held(curves, host)
+    return HeldState(curves, host)
