@@ -115,20 +115,32 @@ def distribute(model: nn.Module, plan: rematch.Plan) -> nn.Module:
     blocks = [model.get_submodule(block.name) for block in plan.blocks]
     if setup.strategy == "ddp":
         return nn.parallel.DistributedDataParallel(model)
-    if setup.strategy == "fsdp":
+    hybrid = setup.strategy.startswith("hsdp")
+    shape = (setup.devices // setup.node_devices, setup.node_devices) if hybrid else (setup.devices,)
+    if setup.strategy in ("fsdp", "hsdp"):
+        by_block = fsdp.wrap.ModuleWrapPolicy({type(block) for block in blocks})
+        groups = init_device_mesh("cpu", shape).get_all_groups()[::-1] if hybrid else None
         return fsdp.FullyShardedDataParallel(
             model,
-            auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy({type(block) for block in blocks}),
+            process_group=groups and tuple(groups),
+            sharding_strategy=fsdp.ShardingStrategy["HYBRID_SHARD" if hybrid else "FULL_SHARD"],
+            auto_wrap_policy=peft_policy(model) if hasattr(model, "peft_config") else by_block,
             mixed_precision=fsdp.MixedPrecision(half, half),
             device_id=torch.device("cpu"),
             use_orig_params=True,
         )
-    if setup.strategy == "fsdp2":
+    if setup.strategy in ("fsdp2", "hsdp2"):
         policy = fsdp.MixedPrecisionPolicy(half, half)
-        mesh = init_device_mesh("cpu", (setup.devices,))
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
         for module in (*blocks, model):
             fsdp.fully_shard(module, mesh=mesh, mp_policy=policy)
     return model
+
+
+def peft_policy(model: nn.Module) -> Callable[..., bool]:
+    from peft.utils.other import fsdp_auto_wrap_policy
+
+    return fsdp_auto_wrap_policy(model)
 
 
 def accumulate(model: Any, case: Case, plan: rematch.Plan) -> None:
@@ -136,14 +148,14 @@ def accumulate(model: Any, case: Case, plan: rematch.Plan) -> None:
     setup = plan.setup
     for left in reversed(range(plan.accumulation)):
         waits = bool(left) and setup.no_sync
-        if setup.strategy == "fsdp2":
+        if setup.strategy in ("fsdp2", "hsdp2"):
             model.set_requires_gradient_sync(not waits)
         batch = case.batch(plan.micro_batch)
         if setup.precision == "bf16-true":
             batch = {
                 name: each.bfloat16() if each.is_floating_point() else each for name, each in batch.items()
             }
-        with model.no_sync() if waits and setup.strategy in ("ddp", "fsdp") else nullcontext():
+        with model.no_sync() if waits and setup.strategy in ("ddp", "fsdp", "hsdp") else nullcontext():
             with torch.autocast("cpu", torch.bfloat16, enabled=setup.precision == "bf16-mixed"):
                 loss = model(**batch)["loss"]
             loss.backward()

@@ -33,10 +33,14 @@ def log_error(run: Run) -> Errors:
         model = run.model()
     (size, length, _), given = run.shape, run.job.get
     precision = given("precision", "bf16-mixed")
-    job = read_job(given("devices", 1), given("strategy"), precision, given("no_sync", True), run.global_batch)
+    job = read_job(
+        given("devices", 1), given("strategy"), precision, given("no_sync", True), run.global_batch
+    )
 
     def hardware(fit: Fit):
-        return overridden(from_table(given("gpu"), fit), job.devices, None, None, given("bandwidth"), job.node_devices)
+        return overridden(
+            from_table(given("gpu"), fit), job.devices, None, None, given("bandwidth"), job.node_devices
+        )
 
     driver = StepDriver(model, find_blocks(model, None), batch_maker(model, None, length), run.loss, True)
     step, optimizer = driver.record(size, job.dtypes), read_optimizer(given("optimizer", "adamw"))
@@ -55,7 +59,11 @@ def fitted(errors: list[Errors]) -> Fit:
     scale = np.array([1, 1, 1, 1, 1e-4])
     start = np.array(FIT) / scale
     found = least_squares(
-        lambda x: [error(Fit(*x * scale)) for error in errors], start, bounds=(0.05, 1), diff_step=1e-3, xtol=1e-3
+        lambda x: [error(Fit(*x * scale)) for error in errors],
+        start,
+        bounds=(0.05, 1),
+        diff_step=1e-3,
+        xtol=1e-3,
     )
     return Fit(*map(float, found.x * scale))
 
@@ -83,7 +91,9 @@ def main() -> None:
         left_out += found
     summarize("speeds, each source left out", left_out)
     ratios = [abs(own[a.name] - own[b.name]) for a, b in itertools.combinations(scored, 2) if same_job(a, b)]
-    print(f"{len(ratios)} ratios within a job: median error {statistics.median(ratios):.1%}, most {max(ratios):.1%}")
+    print(
+        f"{len(ratios)} ratios within a job: median error {statistics.median(ratios):.1%}, most {max(ratios):.1%}"
+    )
 
 
 if __name__ == "__main__":

@@ -100,7 +100,9 @@ def keep_odd_products():
 
     def policy(context, op, *args, **kwargs):
         odd = op is torch.ops.aten.mm.default and next(counters[context.is_recompute]) % 2
-        return CheckpointPolicy.MUST_SAVE if odd or "attention" in str(op) else CheckpointPolicy.PREFER_RECOMPUTE
+        return (
+            CheckpointPolicy.MUST_SAVE if odd or "attention" in str(op) else CheckpointPolicy.PREFER_RECOMPUTE
+        )
 
     return create_selective_checkpoint_contexts(policy)
 
@@ -112,12 +114,17 @@ class Block(nn.Module):
         width, shared = size.width, size.width // size.heads * size.groups
         self.widths = [width, shared, shared]
         self.norms = nn.ParameterList(torch.ones(width) for _ in range(1 if code.parallel else 2))
-        self.qkv = nn.ModuleList(linear(width, n) for n in ([sum(self.widths)] if code.one_qkv else self.widths))
+        self.qkv = nn.ModuleList(
+            linear(width, n) for n in ([sum(self.widths)] if code.one_qkv else self.widths)
+        )
         self.mix = linear(width, width)
         self.widen = nn.ModuleList(linear(width, size.hidden) for _ in range(1 + code.gated))
         self.narrow = linear(size.hidden, width)
         if code.lora:
-            self.lora_in, self.lora_out = nn.Parameter(torch.ones(16, width)), nn.Parameter(torch.ones(2, 8, width))
+            self.lora_in, self.lora_out = (
+                nn.Parameter(torch.ones(16, width)),
+                nn.Parameter(torch.ones(2, 8, width)),
+            )
 
     def forward(self, x):
         """A plan cannot be told a source's own selective checkpointing, so the block holds it."""
@@ -199,7 +206,9 @@ def early_torchtitan_loss(model, tokens):
 
 def litgpt_loss(model, tokens):
     chunks = list(map(model.head, model(tokens).split(128, 1)))
-    losses = [cross_entropy(*pair, reduction="none") for pair in zip(chunks, tokens.split(128, 1), strict=True)]
+    losses = [
+        cross_entropy(*pair, reduction="none") for pair in zip(chunks, tokens.split(128, 1), strict=True)
+    ]
     return torch.cat(losses).mean(), chunks
 
 
@@ -213,9 +222,13 @@ def transformers_model(size: Size, family: str, lora: bool = False) -> nn.Module
     import peft
     import transformers
 
-    names = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads intermediate_size vocab_size"
+    names = (
+        "num_hidden_layers hidden_size num_attention_heads num_key_value_heads intermediate_size vocab_size"
+    )
     settings = dict(zip(names.split(), size, strict=True), max_position_embeddings=32768, sliding_window=None)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **settings)
+    )
     adapters = peft.LoraConfig(r=16, lora_dropout=0.1, target_modules=[f"{each}_proj" for each in "qkvo"])
     return peft.get_peft_model(model, adapters) if lora else model
 

@@ -61,7 +61,17 @@ def litgpt():
         yield Run(name, model, models.litgpt_loss, shape, checkpointing, spread, peak=peak * 1e9)
     for size, minutes in (1, 1.62), (4, 1.70):  # for 1,000 micro-batches
         shape, speed = (size, 128, 128 // size), 1000 * size * 128 / (60 * minutes)
-        yield Run(f"litgpt short, {size}", model, models.litgpt_loss, shape, "none", job, speed, None, "length guessed")
+        yield Run(
+            f"litgpt short, {size}",
+            model,
+            models.litgpt_loss,
+            shape,
+            "none",
+            job,
+            speed,
+            None,
+            "length guessed",
+        )
 
 
 def tinyllama():
@@ -79,7 +89,9 @@ def torchtitan():
     yield Run("torchtitan 8B, H100", model, models.torchtitan_loss, (2, 8192, 1), "none", job, 5762)
     job = {"gpu": "A100-80GB", "devices": 64, "strategy": "fsdp2"}
     for checkpoints, speed in ("", 2162), ("layers", 1914), ("ops", 1904):
-        model = partial(Decoder, models.LLAMA2_13B, replace(models.TORCHTITAN_TRITON_NORM, checkpoints=checkpoints))
+        model = partial(
+            Decoder, models.LLAMA2_13B, replace(models.TORCHTITAN_TRITON_NORM, checkpoints=checkpoints)
+        )
         name = f"torchtitan 13B, {checkpoints or 'none'}"
         yield Run(name, model, models.early_torchtitan_loss, (2, 4096, 1), "none", job, speed)
 
@@ -89,7 +101,9 @@ def torchtune():
     job = {"gpu": "A100-80GB", "precision": "bf16-true", "optimizer": "adamw-fused"}
     model, shape = partial(Decoder, models.LLAMA3_3B, models.TORCHTUNE), (2, 4096, 1)
     for way, speed, peak in ("none", 9174, 42.9), ("full", 7210, 24.9):
-        yield Run(f"torchtune {way}", model, models.torchtune_loss, shape, way, job, speed, peak * GIB, "compiled")
+        yield Run(
+            f"torchtune {way}", model, models.torchtune_loss, shape, way, job, speed, peak * GIB, "compiled"
+        )
 
 
 def fms():
@@ -107,7 +121,17 @@ def fms():
         model, loss = partial(transformers_model, models.MISTRAL, family, lora), models.transformers_4_48_loss
         yield Run(name, model, loss, (size, 4096, 1), "full", job | {"devices": devices}, speed, peak)
     model = partial(transformers_model, models.LLAMA3_8B, "llama", True)
-    yield Run("fms llama LoRA", model, models.own_loss, (4, 4096, 1), "full", job, 3829, 37_644_015_616, "fused kernels")
+    yield Run(
+        "fms llama LoRA",
+        model,
+        models.own_loss,
+        (4, 4096, 1),
+        "full",
+        job,
+        3829,
+        37_644_015_616,
+        "fused kernels",
+    )
 
 
 def mpt():

@@ -16,7 +16,6 @@ from harness import peak_bytes
 from legacy_swiglu import LEGACY
 from loss import head_cross_entropy
 from model import GPT, NATIVE, attend, blueprint, job, materialize, rotary_angles
-from rematch.planner.hardware import from_table
 
 MICRO = MODELS["micro"]
 
@@ -144,14 +143,11 @@ def test_copied_keys_and_values_give_grouped_attention(groups):
 
 
 @pytest.mark.parametrize(
-    ("precision", "before_ampere"), [("bf16-mixed", False), ("32-true", False), ("16-mixed", True)]
+    ("precision", "gpu"), [("bf16-mixed", "A100"), ("32-true", "A100"), ("16-mixed", "T4")]
 )
-def test_attention_is_planned_as_fused(monkeypatch, precision, before_ampere):
-    card = replace(from_table("A100"), before_ampere=before_ampere)
-    monkeypatch.setattr("rematch.planner.measure.calibrate.calibrate", lambda *_: card)
-
+def test_attention_is_planned_as_fused(precision, gpu):
     def peak(length):
-        options = {"gpu": "cuda", "precision": precision, "micro_batch": 1, "checkpointing": "none"}
+        options = {"gpu": gpu, "precision": precision, "micro_batch": 1, "checkpointing": "none"}
         return rematch.plan(**job(blueprint(MICRO), length), **options).peak_bytes
 
     assert peak(16384) < 2.1 * peak(8192)

@@ -8,6 +8,7 @@ from torch import nn
 
 from rematch._torch.planning_modules import plain_parameters
 from rematch.planner.choose.search import BatchSearch
+from rematch.planner.fitted import SPEED_ERROR
 from rematch.planner.model import identity
 from rematch.planner.model.fused import FusedLoss
 from rematch.planner.model.quantized import QuantizedLinear
@@ -70,6 +71,7 @@ def _setup(subject: Subject, request: Request, search: BatchSearch, longest: boo
         longest=longest and search.chosen.fits,
         image_size=request.image_size,
         node_devices=job.node_devices,
+        speed_error=SPEED_ERROR if hardware.cuda else 0.0,
     )
 
 

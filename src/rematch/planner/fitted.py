@@ -11,8 +11,6 @@ class Fit(NamedTuple):
     host_op_seconds: float  # Python's and the dispatcher's time for one op
 
 
-FIT = Fit(
-    products=0.95, throttled_products=0.8, irregular=0.6, unhidden=0.6, host_op_seconds=21e-6
-)
-SPEED_ERROR = 0.15  # the most by which a published speed lies off its prediction
-INDISTINCT = 0.03  # the typical error in the ratio between two settings of one job
+FIT = Fit(products=0.93, throttled_products=0.79, irregular=0.40, unhidden=0.69, host_op_seconds=22.5e-6)
+SPEED_ERROR = 0.18  # the most by which a published speed lies off a fit that left its source out
+INDISTINCT = 0.036  # the largest error in the ratio between the speeds of two settings of one job

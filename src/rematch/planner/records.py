@@ -124,6 +124,7 @@ class Setup:
     longest: bool = False  # `seq_len` is the longest that fits
     image_size: int | None = None
     node_devices: int | None = None
+    speed_error: float = 0.0  # the share by which a true speed may lie off; 0 where that is not known
 
     @property
     def limit_bytes(self) -> int:

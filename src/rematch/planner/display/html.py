@@ -30,7 +30,7 @@ svg .ring { fill: none; stroke: var(--ink); stroke-width: 2; }
 
 
 def render(plan: PlanRecord) -> str:
-    notes = "".join(f"<li>{escape(note)}</li>" for note in plan.notes)
+    notes = "".join(f"<li>{escape(note)}</li>" for note in text.notes(plan))
     blocks = "".join(
         f"<tr><td><code>{escape(names)}</code></td><td>{escape(what)}</td></tr>"
         for names, what in text.choices(plan)
@@ -40,7 +40,7 @@ def render(plan: PlanRecord) -> str:
         f"<ul>{notes}</ul>" if notes else "",
         f'<p class="dim">{"<br>".join(map(escape, text.summary(plan)))}</p>',
         f'<h2>Predicted memory against speed</h2><div class="wide">{_plot(plan)}</div>',
-        f'<h2>Micro-batches</h2><div class="wide">{_table(plan)}</div><p class="dim">{escape(text.LEGEND)}</p>',
+        f'<h2>Micro-batches</h2><div class="wide">{_table(plan)}</div><p class="dim">{escape(text.legend(plan))}</p>',
         f"<h2>Blocks</h2><table>{blocks}</table>" if blocks else "",
     ]
     return page(f"Plan for {plan.model.name}", "\n".join(body), _STYLE)
@@ -49,10 +49,10 @@ def render(plan: PlanRecord) -> str:
 def _table(plan: PlanRecord) -> str:
     header, *rows = text.table(plan)
     swatches = [f'<span class="key" style="background:{colour}"></span> ' for colour in _COLOURS]
-    keys = [""] * 3 + swatches + [""] * 5
+    keys = [""] * 3 + swatches + [""] * (len(header) - 11)
     lines = [
         f'<tr><th colspan="3"></th><th colspan="9">predicted memory, {text.table_unit(plan)[0]}</th>'
-        '<th></th><th colspan="3">predicted time</th><th></th></tr>',
+        f'<th></th><th colspan="{len(header) - 13}">predicted time</th><th></th></tr>',
         "<tr>"
         + "".join(f"<th>{key}{cell}</th>" for key, cell in zip(keys, header, strict=True))
         + "<th></th></tr>",
