@@ -14,8 +14,8 @@ from torch.profiler import ProfilerActivity, profile
 import rematch
 from harness import peak_bytes
 
-# The last flattens the weights that DDP broadcasts when it starts.
-_COLLECTIVES = ("c10d::_reduce_scatter", "FSDP::all_gather", "aten::flatten_dense_tensors")
+COLLECTIVES = ("c10d::_reduce_scatter", "FSDP::all_gather")
+_DDP_START = "aten::flatten_dense_tensors"  # flattens the weights that DDP broadcasts
 
 
 @dataclass(frozen=True)
@@ -206,10 +206,12 @@ def measured_peak(case: Case, plan: rematch.Plan) -> int:
             optimizer.zero_grad()
 
     gc.collect()  # or an earlier run's garbage is freed during this one, and counted against it
-    return peak_bytes(train) if plan.setup.devices == 1 else rank_peak_bytes(train)
+    return (
+        peak_bytes(train) if plan.setup.devices == 1 else rank_peak_bytes(train, (*COLLECTIVES, _DDP_START))
+    )
 
 
-def rank_peak_bytes(step: Callable[[], object]) -> int:
+def rank_peak_bytes(step: Callable[[], object], collectives: tuple[str, ...] = COLLECTIVES) -> int:
     """`peak_bytes` for a gloo rank.
 
     Sometimes gloo's worker thread is the last to let go of a collective's buffer, and the profiler does not
@@ -220,7 +222,7 @@ def rank_peak_bytes(step: Callable[[], object]) -> int:
     events, nodes = [], [(each, False) for each in profiler.profiler.kineto_results.experimental_event_tree()]
     while nodes:
         node, inside = nodes.pop()
-        collective = node.name.startswith(_COLLECTIVES) and "copy_out" not in node.name
+        collective = node.name.startswith(collectives) and "copy_out" not in node.name
         nodes += [(child, inside or collective) for child in node.children]
         if node.name == "[memory]":
             events.append((node.start_time_ns, node.extra_fields.ptr, node.extra_fields.alloc_size, inside))
@@ -233,7 +235,8 @@ def rank_peak_bytes(step: Callable[[], object]) -> int:
             unreported.add(event)
         next_size[address] = size
     held = peak = 0
-    for event in events:
+    made = {}  # what an earlier run made, and this one frees, does not count
+    for event in (each for each in events if made.setdefault(each[1], each) is not each or each[2] > 0):
         peak = max(peak, held + event[2])
         held += 0 if event in unreported else event[2]
     return peak

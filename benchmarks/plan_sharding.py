@@ -6,10 +6,12 @@
 The measured peak is that of the rank that holds most. It fails if a prediction is off by more than 5%.
 """
 
+import functools
 import gc
 import os
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,11 +38,29 @@ def zero(stage: int, **settings: Any) -> dict[str, Any]:
     return {"zero_optimization": {"stage": stage, **settings}}
 
 
+def settled(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """The profiler misses what gloo's own thread frees, so that thread is given time to let go first."""
+
+    @functools.wraps(collective)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        work = collective(*args, **kwargs)
+        if work is not None:
+            work.wait()
+        time.sleep(0.004)
+        return work
+
+    return call
+
+
+@functools.cache
 def import_deepspeed() -> Any:
+    for name in "all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "broadcast":
+        setattr(dist, name, settled(getattr(dist, name)))
     sys.path.append(str(Path(sys.prefix, "engines")))  # where the development environment keeps it
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 
+    sys.path.pop()  # or peft would find bitsandbytes there
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # skips a C++ build
     deepspeed.init_distributed("gloo")
     return deepspeed
@@ -72,7 +92,9 @@ def compare(case: Case, **options: Any) -> tuple[int, int]:
     """The predicted peak, and the largest that a rank measures. Every rank calls it."""
     plan, strategy = case.plan(devices=dist.get_world_size(), **options), options["strategy"]
     with without_onednn():
-        peak = deepspeed_peak(case, plan, strategy) if isinstance(strategy, dict) else measured_peak(case, plan)
+        peak = (
+            deepspeed_peak(case, plan, strategy) if isinstance(strategy, dict) else measured_peak(case, plan)
+        )
     largest = torch.tensor(peak)
     dist.all_reduce(largest, dist.ReduceOp.MAX)
     return plan.peak_bytes, int(largest)
@@ -82,6 +104,11 @@ def two_rank_jobs() -> Iterator[Job]:
     """Short samples put the peak in the weights' state, and long ones in the activations."""
     long, short = replace(CASES["Llama"], micro_batch=4), Case(llama, tokens(16, 512), 1)
     lora, full = replace(CASES["Llama, LoRA"], micro_batch=2), {"checkpointing": "full"}
+    yield (
+        "fsdp, LoRA",
+        lora,
+        {"strategy": "fsdp"} | full,
+    )  # first, because stage 3 replaces `F.linear` for good
     for stage in 1, 2, 3:
         small = {"strategy": zero(stage, **SMALL_BUCKETS)}
         yield f"zero{stage}, default buckets", long, {"strategy": zero(stage)}
@@ -89,10 +116,13 @@ def two_rank_jobs() -> Iterator[Job]:
         yield f"zero{stage}, checkpointed", long, small | full
         yield f"zero{stage}, accumulating", long, small | full | {"global_batch": 24}
         yield f"zero{stage}, short samples", short, small
-        yield f"zero{stage}, short, one bucket", short, {"strategy": zero(stage, reduce_bucket_size=2_000_000)}
+        yield (
+            f"zero{stage}, short, one bucket",
+            short,
+            {"strategy": zero(stage, reduce_bucket_size=2_000_000)},
+        )
         yield f"zero{stage}, short, bf16", short, small | {"precision": "bf16-mixed", "global_batch": 4}
         yield f"zero{stage}, LoRA", lora, small
-    yield "fsdp, LoRA", lora, {"strategy": "fsdp"} | full
 
 
 def four_rank_jobs() -> Iterator[Job]:
@@ -112,7 +142,9 @@ def main() -> None:
     for name, case, options in two_rank_jobs() if dist.get_world_size() == 2 else four_rank_jobs():
         predicted, measured = compare(case, **options)
         worst = max(worst, abs(predicted / measured - 1))
-        lines.append(f"{name:32}{predicted / 2**20:10.2f}{measured / 2**20:10.2f}{predicted / measured - 1:+8.1%}")
+        lines.append(
+            f"{name:32}{predicted / 2**20:10.2f}{measured / 2**20:10.2f}{predicted / measured - 1:+8.1%}"
+        )
     if dist.get_rank() == 0:
         print("\n".join(lines), flush=True)
     dist.barrier()

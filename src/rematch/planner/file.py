@@ -70,6 +70,8 @@ def _check(plan: PlanRecord) -> None:
     timed: tuple[Candidate | Point, ...] = (*plan.candidates, *plan.stock)
     if not all(each.micro_batch and each.step_seconds for each in timed):
         raise ValueError("a `micro_batch` or a `step_seconds` is 0")
+    if not all(each.accumulation for each in plan.candidates):
+        raise ValueError("an `accumulation` is 0")
     for block in plan.blocks:
         for name in (name for region in block.recompute for name in region.keep):
             match = re.fullmatch(r"(\w+)\.\d+", name)

@@ -92,10 +92,11 @@ class Fsdp(Parallelism):
         gathers = sum(gather(unit) * len(unit.calls) for unit in blocks)
         gathered = root.gathered + 2 * sum(unit.gathered * len(unit.calls) for unit in blocks)
         gradients = sum(unit.gradient for unit in work.units) if reduces else 0
+        ahead = 0.0 if self._wraps_apart(work.step) else gathers
         return Traffic(
-            forward=gathers,
-            backward=gathers + sum(map(reduce, blocks)),
-            alone=gather(root) + reduce(root),
+            forward=ahead,
+            backward=ahead + sum(map(reduce, blocks)),
+            alone=gather(root) + reduce(root) + 2 * (gathers - ahead),
             copied=2 * (gathered * self._gather_copies + gradients * self._gradient_copies),
         )
 
@@ -115,7 +116,9 @@ class Fsdp(Parallelism):
 
         spans = [(step.forward, root.reduce + longer if root.gradient else step.update, root.gathered)]
         spans += [(start, end, unit.gathered) for start, end, unit in runs]
-        for (early, _), (_, unit) in pairwise([(step.backward, root), *backwards]):
+        for (early, before), (start, unit) in pairwise([(step.backward, root), *backwards]):
+            if self._wraps_apart(step) and before is not root:
+                early = min(max(early, before.reduce), start)
             spans.append((early, unit.reduce + longer, unit.gathered))
             spans.append((early, early + 1, self._gathering(work, unit)))
         return spans + self._gather_buffers(work, [(step.forward, step.forward + 1, root), *runs], backwards)
@@ -131,6 +134,10 @@ class Fsdp(Parallelism):
         if work.cuda:
             return borrowed
         return max(borrowed, unit.gradient + result - (0 if adds else unit.stored_gradient))
+
+    @abstractmethod
+    def _wraps_apart(self, step: RecordedStep) -> bool:
+        """Whether each adapter is a unit. Prefetching then fetches the next adapter, and a block comes late."""
 
     @abstractmethod
     def _gather_buffers(
@@ -162,7 +169,10 @@ class Fsdp1(Fsdp):
         return [((-(-size // self.shards),), dtype) for (_, dtype), size in flat.items()]
 
     def notes(self, work: Workload) -> list[str]:
-        return [_ADAPTERS_APART] if work.step.adapters else []
+        return [_ADAPTERS_APART] if self._wraps_apart(work.step) else []
+
+    def _wraps_apart(self, step: RecordedStep) -> bool:
+        return step.adapters
 
     def _elements(self, weight: Weight) -> int:
         return math.prod(weight.shape)
@@ -204,6 +214,9 @@ class Fsdp2(Fsdp):
 
     def notes(self, work: Workload) -> list[str]:
         return []
+
+    def _wraps_apart(self, step: RecordedStep) -> bool:
+        return False
 
     def optimized(self, trained: list[Weight]) -> list[TensorSpec]:
         return [(self._slice(each), each.stored) for each in trained]

@@ -226,7 +226,10 @@ class Zero3(Zero):
         group = min(share, max(self.settings.sub_group_size, 1) + self._largest(work) // self.devices)
         borrowed = max(update.borrowed * group // max(share, 1), group * itemsize * (itemsize < _MASTER))
         held += [(0, NEVER, share * itemsize), (last, NEVER, group * _MASTER)]
-        optimizer = [(0, NEVER, share * _MASTER + update.state), (last, NEVER, borrowed)]
+        master = (
+            0 if itemsize == _MASTER and not host else share * _MASTER
+        )  # float32 shards serve as they are
+        optimizer = [(0, NEVER, master + update.state), (last, NEVER, borrowed)]
         return Buffers(weights, held, optimizer, communication, host)
 
     def traffic(self, work: Workload, reduces: bool) -> Traffic:
