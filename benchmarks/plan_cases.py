@@ -51,6 +51,21 @@ def images(side: int) -> Callable[[int], dict[str, torch.Tensor]]:
     }
 
 
+class Encoder(nn.Module):
+    """For tests on several ranks, where importing transformers' models would take longer than the test."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed, self.head = nn.Embedding(128, 64), nn.Linear(64, 128)
+        self.layers = nn.Sequential(
+            *(nn.TransformerEncoderLayer(64, 2, 256, 0.0, batch_first=True) for _ in range(3))
+        )
+
+    def forward(self, input_ids: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+        logits = self.head(self.layers(self.embed(input_ids)))
+        return {"loss": nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())}
+
+
 def llama(width: int = 128, layers: int = 6, vocabulary: int = 512, **changes: Any) -> nn.Module:
     import transformers
 

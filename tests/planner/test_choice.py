@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -63,7 +64,26 @@ def test_a_slow_interconnect_makes_checkpointing_worth_a_larger_micro_batch(mode
     assert slow.chosen.recompute_seconds > fast.chosen.recompute_seconds
     for plan in fast, slow:
         assert plan.micro_batch * plan.accumulation * 8 == 128
-        assert plan.step_seconds == min(each.step_seconds for each in plan.candidates if each.fits)
+        assert plan.step_seconds <= 1.04 * min(each.step_seconds for each in plan.candidates if each.fits)
+
+
+def test_a_gain_within_the_error_is_not_worth_memory(model):
+    plan = rematch.plan(model, X, gpu="A40", global_batch=64)
+    fastest = min(plan.candidates, key=lambda each: each.step_seconds)
+    assert fastest.fits and fastest.step_seconds < plan.step_seconds < 1.04 * fastest.step_seconds
+    assert plan.peak_bytes < 0.5 * fastest.peak_bytes
+    assert plan.micro_batch > 1, "the smallest is slower by more than the error"
+    assert re.search(
+        rf"Micro-batch {fastest.micro_batch}, at .* faster. That is within the model's error", str(plan)
+    )
+
+
+def test_of_equal_speeds_and_peaks_the_one_that_recomputes_least_is_taken(model):
+    from rematch.planner.choose.preference import preferred
+
+    plan = rematch.plan(model, X, gpu="A40", micro_batch=8, checkpointing="full")
+    lighter = replace(plan.chosen, peak_bytes=plan.peak_bytes + 1000, recompute_seconds=0.0)
+    assert preferred([plan.chosen, lighter], plan.peak_bytes + 1000) is lighter
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])

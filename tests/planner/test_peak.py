@@ -81,21 +81,10 @@ def test_a_peak_in_the_optimizer_step(transformers):
 
 RANKS = """
 import json, os, pathlib, sys, torch.distributed as dist
-from torch import nn
-from plan_cases import Case, check, tokens
-
-class Model(nn.Module):  # importing transformers' models would take longer than the test
-    def __init__(self):
-        super().__init__()
-        self.embed, self.head = nn.Embedding(128, 64), nn.Linear(64, 128)
-        self.layers = nn.Sequential(*(nn.TransformerEncoderLayer(64, 2, 256, 0.0, batch_first=True) for _ in range(3)))
-
-    def forward(self, input_ids, labels):
-        logits = self.head(self.layers(self.embed(input_ids)))
-        return {"loss": nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())}
+from plan_cases import Case, Encoder, check, tokens
 
 dist.init_process_group("gloo", pathlib.Path("store").resolve().as_uri(), rank=int(sys.argv[1]), world_size=2)
-case, rows = Case(Model, tokens(64, 128), 4), []
+case, rows = Case(Encoder, tokens(64, 128), 4), []
 for options in JOBS:
     rows += check(case, (0.4,), devices=2, **options)
 pathlib.Path(f"rows{dist.get_rank()}.json").write_text(json.dumps(rows))
@@ -110,7 +99,7 @@ def test_two_real_ranks(tmp_path):
     if torch.__version__ < "2.13":
         pytest.skip("FSDP's buffers on CPU ranks are modelled as torch 2.13 allocates them")
     (tmp_path / "ranks.py").write_text(RANKS.replace("JOBS", repr(jobs)))
-    env = {"PYTHONPATH": str(ROOT / "benchmarks")}
+    env = {"PYTHONPATH": f"{ROOT / 'src'}:{ROOT / 'benchmarks'}"}
     ranks = [start("ranks.py", rank, cwd=tmp_path, env=env) for rank in range(2)]
     with ThreadPoolExecutor() as pool:
         finished = list(pool.map(finish, ranks))

@@ -105,7 +105,7 @@ def _parallelism(
 ) -> Parallelism:
     kind = _STRATEGIES[name]
     if issubclass(kind, Zero):  # the stage decides when gradients are reduced
-        return kind(devices, kind is Zero1 and not settings.overlap_comm, settings)
+        return kind(devices, kind is Zero1, settings)
     if (kind is SingleDevice) != (devices == 1):
         raise ValueError(
             f"strategy {name} does not go with {devices} device(s): single is for one, ZeRO for any number, "

@@ -60,7 +60,7 @@ class Zero(Parallelism):
             return []
         return [
             f"DeepSpeed's `reduce_bucket_size` is taken as {count:,} elements, so a bucket holds "
-            f"{count * gradients.itemsize / 2**30:.1f} GiB. Plan from a script to have its configuration read."
+            f"{count * gradients.itemsize / 2**30:.1f} GiB. Your configuration may set less."
         ]
 
     def _has_gradient(self, weight: Weight, unit: Unit, step: RecordedStep) -> bool:
@@ -158,6 +158,15 @@ class _WholeWeights(Zero):
             start += count
         return max(own)
 
+    def _reduced_as_they_come(self, gradients: _Gradients, own: int) -> tuple[list[Span], list[Span]]:
+        flushes = self._flushes(gradients)
+        held = [*self._unbucketed(gradients), (flushes[0][0] + 1, gradients.end + 1, own)]
+        # A bucket is joined anew to be reduced. The first one's copy is freed before `own` is made.
+        limit = self.settings.reduce_bucket_size * gradients.itemsize
+        copies = [(tick, tick + 1, size if size <= limit else 0) for tick, size, _ in flushes]
+        tick, _, first = copies[0]
+        return held, [(tick, tick + 1, max(first, own)), *copies[1:]]
+
     @abstractmethod
     def _backward(self, gradients: _Gradients, own: int, turn: Turn) -> tuple[list[Span], list[Span]]:
         """The gradients, and the copies that their reduction makes. `own` is the bytes of those that stay."""
@@ -165,12 +174,16 @@ class _WholeWeights(Zero):
 
 @final
 class Zero1(_WholeWeights):
-    """Whole gradients add up over the micro-batches, and are reduced after the last backward."""
+    """Whole gradients add up over the micro-batches, and are reduced in or after the last backward."""
 
     name = "zero1"
 
     def _backward(self, gradients: _Gradients, own: int, turn: Turn) -> tuple[list[Span], list[Span]]:
         end = gradients.end
+        if self.settings.overlap_comm:
+            held, copies = self._reduced_as_they_come(gradients, own)
+            earlier = [(0, tick, count * gradients.itemsize) for tick, count in gradients.arrivals]
+            return held + (earlier if turn.follows else []), copies
         held = [(0 if turn.follows else at, end + 1, n * gradients.itemsize) for at, n in gradients.arrivals]
         # The first bucket's gradients are freed before the buffer for those that stay is made.
         full = min(gradients.size, self.settings.reduce_bucket_size * gradients.itemsize)
@@ -184,14 +197,8 @@ class Zero2(_WholeWeights):
     name = "zero2"
 
     def _backward(self, gradients: _Gradients, own: int, turn: Turn) -> tuple[list[Span], list[Span]]:
-        flushes, end = self._flushes(gradients), gradients.end + 1
-        held = [*self._unbucketed(gradients), (flushes[0][0] + 1, end, own)]
-        held += [(0, end, own)] if turn.follows else []
-        # A bucket is joined anew to be reduced. The first one's copy is freed before `own` is made.
-        limit = self.settings.reduce_bucket_size * gradients.itemsize
-        copies = [(tick, tick + 1, size if size <= limit else 0) for tick, size, _ in flushes]
-        tick, _, first = copies[0]
-        return held, [(tick, tick + 1, max(first, own)), *copies[1:]]
+        held, copies = self._reduced_as_they_come(gradients, own)
+        return held + ([(0, gradients.end + 1, own)] if turn.follows else []), copies
 
 
 @final
