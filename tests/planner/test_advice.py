@@ -11,13 +11,18 @@ from rematch.planner.display.text import size
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(tmp_path, monkeypatch):
+    from rematch.planner import advice, answer
+
     transformers = pytest.importorskip("transformers", minversion="5")
     pytest.importorskip("peft")
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "vocab_size": 4096}
     transformers.LlamaConfig(num_hidden_layers=3, dtype="bfloat16", **sizes).save_pretrained(tmp_path)
 
-    def planned(flags):
+    def planned(flags, hints=False):
+        monkeypatch.setattr(
+            answer, "advise", advice.advise if hints else lambda *_: []
+        )  # a hint's own are not needed
         parser, file = argparse.ArgumentParser(), tmp_path / "plan.json"
         command.add_arguments(parser)
         status = command.run(parser.parse_args(f"--model {tmp_path} --gpu L4 --json {file} {flags}".split()))
@@ -42,7 +47,7 @@ def run(tmp_path):
     ids=["no checkpointing", "shorter", "sharded", "adapters", "longest"],
 )
 def test_every_hint_is_what_its_options_give(run, flags, expected):
-    refusal = run(flags)
+    refusal = run(flags, hints=True)
     assert not refusal.chosen.fits
     assert re.search(expected, "\n".join(refusal.notes), re.MULTILINE), refusal.notes
     for hint in (each for each in refusal.notes if each.startswith("--")):

@@ -146,13 +146,15 @@ def test_other_kinds_of_parallelism_are_refused(stack, one_rank):
 
 
 @pytest.mark.parametrize(
-    ("build", "expected"), [(llama, {"gate_proj", "attention"}), (lora_llama, {"q_proj.lora_A", "gate_proj"})]
+    ("build", "expected"), [(llama, {"q_proj", "attention"}), (lora_llama, {"q_proj.lora_A", "attention"})]
 )
 def test_kept_results_have_the_users_names(transformers, squeezed, build, expected):
     model, names = build(), set()
     for share in 0.15, 0.4, 0.7:
         for region in (
-            each for block in squeezed(model, None, share, seq_len=256).blocks for each in block.recompute
+            each
+            for block in squeezed(model, None, share, seq_len=256, precision="bf16-true").blocks
+            for each in block.recompute
         ):
             assert len(set(region.keep_names)) == len(region.keep)
             names |= {name.removeprefix("self_attn's ") for name in region.keep_names}

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 
 __all__ = ["DispatchMode", "Operator"]
 
+without_function_modes = torch._C.DisableTorchFunction
 _aten = torch.ops.aten
 HAS_FUSED_RMS_NORM = hasattr(_aten, "_fused_rms_norm_backward")
 

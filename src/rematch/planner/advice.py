@@ -43,18 +43,16 @@ def advise(trials: Trials, request: Request, failed: BatchSearch, any_length: bo
                 if hint := _hint(trials, request, change, any_length, chosen.peak_bytes):
                     yield hint
 
-    hints = list(tried(same_model))
+    # Finding a longest sequence takes many plans, so one that fits is enough.
+    hints = _until_one_fits(tried(same_model)) if any_length else list(tried(same_model))
     if not any(each.fits for each in hints):
         hints += tried(_first_that_fits(trials, request, _together([each.change for each in hints])))
     hints += tried(_first_that_fits(trials, request, _more_devices(request, failed)))
     if may_shorten and request.length:
         with suppress(ValueError):
-            shorter = {"seq_len": longest(trials, request)[0].length}
+            shorter = {"seq_len": longest(trials, request, solve=False)[0].length}
             hints += [each for each in tried([shorter]) if each.fits]
-    for hint in tried(other_model):  # each gives up more than the one before
-        hints.append(hint)
-        if hint.fits:
-            break
+    hints += _until_one_fits(tried(other_model))  # each gives up more than the one before
 
     name, scale = unit(chosen.peak_bytes)
     needed = math.ceil(10 * (chosen.peak_bytes + 1) / (1 - request.free_share) / scale) / 10
@@ -66,7 +64,7 @@ def advise(trials: Trials, request: Request, failed: BatchSearch, any_length: bo
 
 def _hint(trials: Trials, request: Request, change: _Change, any_length: bool, peak: int) -> _Hint | None:
     changed, flags = replace(request, **change), " ".join(_flag(*each) for each in change.items())
-    if any_length and trials.least_peak(changed) <= changed.limit:
+    if any_length and trials.fits(changed):
         return _Hint(
             change, True, f"{flags} would take sequences of {longest(trials, changed)[0].length:,} tokens."
         )
@@ -77,11 +75,19 @@ def _hint(trials: Trials, request: Request, change: _Change, any_length: bool, p
     return _Hint(change, found.fits, f"{flags} would need {size(found.peak_bytes)}, which {verdict}.")
 
 
+def _until_one_fits(hints: Iterable[_Hint]) -> list[_Hint]:
+    taken = []
+    for hint in hints:
+        taken.append(hint)
+        if hint.fits:
+            break
+    return taken
+
+
 def _first_that_fits(trials: Trials, request: Request, changes: Iterable[_Change]) -> list[_Change]:
     for change in changes:
         with suppress(ValueError):
-            changed = replace(request, **change)
-            if trials.least_peak(changed) <= changed.limit:
+            if trials.fits(replace(request, **change)):
                 return [change]
     return []
 

@@ -1,5 +1,6 @@
 """The longest sequence that fits."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from rematch.planner.model import huggingface
@@ -13,8 +14,11 @@ _MOST = 1 << 24  # for a model that names no limit
 _GROWTH = 16  # from one try to the next, at most
 
 
-def longest(trials: Trials, request: Request) -> tuple[Request, list[str]]:
-    """`request` with a length that fits while one token more does not, and notes. If none fits, the shortest."""
+def longest(trials: Trials, request: Request, solve: bool = True) -> tuple[Request, list[str]]:
+    """`request` with a length that fits while one token more does not, and notes. If none fits, the shortest.
+
+    Without `solve` only whole blocks are recomputed, which is quicker and may stop a little short.
+    """
     subject = trials.subject(replace(request, seq_len=FIRST_TRY))
     if not subject.length_varies:
         raise ValueError(
@@ -37,11 +41,23 @@ def longest(trials: Trials, request: Request) -> tuple[Request, list[str]]:
             continue
         fits, fails = (length, fails) if excess[length] <= 0 else (fits, length)
         length = min(max(_next_try(excess, fits, fails), fits + 1), fails - 1)
+    if solve and fits in excess:
+        fits = _stretched(fits, most, lambda length: trials.fits(replace(request, seq_len=length)))
     notes = []
     if fits == most:
         reason = "the model has no more positions" if positions else "no longer one was tried"
         notes.append(f"Memory does not limit the sequence: it stops at {most:,} tokens because {reason}.")
     return replace(request, seq_len=max(fits, shortest)), notes
+
+
+def _stretched(length: int, most: int, fits: Callable[[int], bool]) -> int:
+    """`length` is the last that fits with whole blocks recomputed. The solver gives no slope to follow."""
+    fails, step = most + 1, 1
+    while fails - length > 1:
+        longer = min(length + step, (length + fails) // 2)
+        length, fails = (longer, fails) if fits(longer) else (length, longer)
+        step = max(2 * step, length // 16)
+    return length
 
 
 def _next_try(excess: dict[int, int], fits: int, fails: int) -> int:

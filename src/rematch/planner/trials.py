@@ -36,9 +36,13 @@ class Trials(ExitStack):
 
     def least_peak(self, request: Request) -> int:
         """With no block or every block checkpointed, as far as the request allows. The solver is not run."""
-        # The largest size of a global batch needs no accumulation, so its forward holds no gradients.
-        sizes = sorted({request.sizes[0], request.sizes[-1 if request.global_batch else 0]})
-        return self._run(request, sizes, until_fits=True).chosen.peak_bytes
+        return self._run(request, _leanest_sizes(request), until_fits=True).chosen.peak_bytes
+
+    def fits(self, request: Request) -> bool:
+        """Parts of blocks are recomputed one at a time, so the solver can get below `least_peak`."""
+        if self.least_peak(request) <= request.limit:
+            return True
+        return self._run(request, _leanest_sizes(request), until_fits=False).chosen.fits
 
     def _run(self, request: Request, sizes: list[int], until_fits: bool) -> BatchSearch:
         subject, key = self.subject(request), (request.length, request.loss, request.image_size)
@@ -49,3 +53,8 @@ class Trials(ExitStack):
         )
         search.run(sizes, request.allowed, until_fits)
         return search
+
+
+def _leanest_sizes(request: Request) -> list[int]:
+    """The largest size of a global batch needs no accumulation, so its forward holds no gradients."""
+    return sorted({request.sizes[0], request.sizes[-1 if request.global_batch else 0]})

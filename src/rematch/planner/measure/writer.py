@@ -17,7 +17,7 @@ import torch
 from rematch._torch.autograd import backward_id
 from rematch._torch.ops import written_arguments
 from rematch._torch.planning_fakes import ValueNeeded, is_fake
-from rematch._torch.planning_ops import DispatchMode, Operator
+from rematch._torch.planning_ops import DispatchMode, Operator, without_function_modes
 from rematch.planner.measure.costs import cost_of
 from rematch.planner.measure.fakes import CallKey, Fakes, Layout, call_key
 from rematch.planner.measure.lines import user_frames
@@ -80,7 +80,10 @@ class TapeWriter(DispatchMode):
         return tensor
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        with without_function_modes():  # in a backward they are still on, and would see each look at a shape
+            return self._write(op, types, args, kwargs or {})
+
+    def _write(self, op: Operator, types: Any, args: Any, kwargs: Any) -> Any:
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
         if name_of(op) in _BETWEEN_PARTS or any(each.__name__ == "DTensor" for each in types):
