@@ -1,6 +1,6 @@
 """Predictions for fine-tuning, against real bitsandbytes on a CPU and against published GPU figures.
 
-    python benchmarks/fine_tuning.py [bytes] [peaks] [published] [time]
+    python benchmarks/fine_tuning.py [bytes] [peaks] [published] [longest]
 
 `bytes` and `peaks` need bitsandbytes, installed or in the folder that `make` puts it in. It exits 1 past these
 errors: 1% in bytes, 5% in a CPU's peak, 10% in a published peak, or 60 s for the longest sequence.
@@ -189,20 +189,36 @@ def published() -> Iterator[Row]:
         yield Row(f"{name}, {job}", peak, rematch.plan(model, gpu="A100-80GB", **options).peak_bytes, 0.1)
 
 
-def time_for_the_longest() -> bool:
-    flags = "--gpu L4 --quantize nf4 --lora 16 --seq-len max"
+def longest_sequences() -> bool:
+    """The whole command, imports included. Whether each answered in time."""
+    flags, in_time = "--gpu L4 --quantize nf4 --lora 16 --seq-len max", True
+    print(f"Llama 3.1 8B, {flags}; {machine()}")
     with tempfile.TemporaryDirectory() as folder:
         config("Llama 3 8B").save_pretrained(folder)
-        command = [sys.executable, "-m", "rematch", "plan", "--model", folder, *flags.split()]
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    seconds = usage.ru_utime + usage.ru_stime
-    print(f"Llama 3 8B, {flags}: {seconds:.1f} s of CPU; {machine()}")
-    return status == 0 and seconds < 60
+        command = [
+            sys.executable,
+            "-m",
+            "rematch",
+            "plan",
+            "--model",
+            folder,
+            "--json",
+            f"{folder}/plan.json",
+        ]
+        for more in "", "--precision bf16-true", "--loss fused", "--precision bf16-true --loss fused":
+            process = subprocess.Popen([*command, *flags.split(), *more.split()], stdout=subprocess.DEVNULL)
+            _, status, usage = os.wait4(process.pid, 0)
+            if status:
+                raise SystemExit("planning failed")
+            seconds, length = usage.ru_utime + usage.ru_stime, rematch.Plan.load(command[-1]).setup.seq_len
+            print(f"{more or 'as it is':40}{length:9,} tokens{seconds:7.1f} s of CPU", flush=True)
+            in_time &= seconds < 60
+    return in_time
 
 
 def main(parts: list[str]) -> None:
     tables = {"bytes": exact_bytes, "peaks": cpu_peaks, "published": published}
-    if not set(parts) <= {*tables, "time"}:
+    if not set(parts) <= {*tables, "longest"}:
         raise SystemExit(__doc__)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -212,8 +228,8 @@ def main(parts: list[str]) -> None:
         error = row.predicted / row.real - 1
         print(f"{row.name:40}{row.real:16,.0f}{row.predicted:16,.0f}{error:+8.2%}", flush=True)
         passed &= abs(error) <= row.tolerance
-    if "time" in parts or not parts:
-        passed &= time_for_the_longest()
+    if "longest" in parts or not parts:
+        passed &= longest_sequences()
     if not passed:
         raise SystemExit("a figure is past its limit")
 

@@ -7,7 +7,7 @@ import pytest
 
 from rematch import Plan
 from rematch.cli import plan as command
-from rematch.planner.display.text import size
+from rematch.planner.display.text import size, speed_range
 
 
 @pytest.fixture
@@ -53,7 +53,11 @@ def test_every_hint_is_what_its_options_give(run, flags, expected):
     for hint in (each for each in refusal.notes if each.startswith("--")):
         named, _, claim = hint.partition(" would ")
         plan = run(f"{flags} {named}")
-        verdict = "fits" if plan.chosen.fits else "is still too much"
+        verdict = (
+            f"fits. Predicted: {' to '.join(speed_range(plan, plan.chosen))} tokens/s"
+            if plan.chosen.fits
+            else "is still too much"
+        )
         assert claim == (
             f"take sequences of {plan.setup.seq_len:,} tokens."
             if plan.setup.longest

@@ -83,6 +83,14 @@ def test_a_config_quantised_in_another_way_is_refused(tmp_path):
         plan_source(str(tmp_path), JOB)
 
 
+def test_dora_on_quantised_weights_holds_more_than_lora():
+    def peak(use_dora):
+        model = peft.get_peft_model(llama(64, 2), peft.LoraConfig(use_dora=use_dora))
+        return rematch.plan(model, quantize="nf4", **JOB).peak_bytes
+
+    assert peak(True) > peak(False)
+
+
 def test_no_product_of_a_quantised_model_is_kept_by_its_number(squeezed):
     def kept(**options):
         plan = squeezed(llama(), None, 0.6, seq_len=256, lora=4, **options)

@@ -146,7 +146,7 @@ def test_other_kinds_of_parallelism_are_refused(stack, one_rank):
 
 
 @pytest.mark.parametrize(
-    ("build", "expected"), [(llama, {"q_proj", "attention"}), (lora_llama, {"q_proj.lora_A", "attention"})]
+    ("build", "expected"), [(llama, {"gate_proj"}), (lora_llama, {"q_proj.lora_A", "gate_proj"})]
 )
 def test_kept_results_have_the_users_names(transformers, squeezed, build, expected):
     model, names = build(), set()

@@ -9,7 +9,8 @@ from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 from rematch.planner.choose.search import BatchSearch
-from rematch.planner.display.text import size, unit
+from rematch.planner.describe import describe
+from rematch.planner.display.text import size, speed_range, speed_unit, unit
 from rematch.planner.longest import longest
 from rematch.planner.model import huggingface
 from rematch.planner.model.quantized import QuantizedLinear
@@ -68,11 +69,17 @@ def _hint(trials: Trials, request: Request, change: _Change, any_length: bool, p
         return _Hint(
             change, True, f"{flags} would take sequences of {longest(trials, changed)[0].length:,} tokens."
         )
-    found = trials.search(changed).chosen
+    search = trials.search(changed)
+    found = search.chosen
     if not found.fits and found.peak_bytes > 0.99 * peak:
         return None
-    verdict = "fits" if found.fits else "is still too much"
-    return _Hint(change, found.fits, f"{flags} would need {size(found.peak_bytes)}, which {verdict}.")
+    text = (
+        f"{flags} would need {size(found.peak_bytes)}, which {'fits' if found.fits else 'is still too much'}."
+    )
+    if found.fits:  # a plan fills its budget, so the speed is what tells such hints apart
+        plan = describe(trials.subject(changed), changed, search, longest=False)
+        text += f" Predicted: {' to '.join(speed_range(plan, found))} {speed_unit(plan)}."
+    return _Hint(change, found.fits, text)
 
 
 def _until_one_fits(hints: Iterable[_Hint]) -> list[_Hint]:

@@ -6,6 +6,7 @@ from collections import Counter
 import torch
 from torch import nn
 
+from rematch._torch.modules import PARAMETERS
 from rematch._torch.planning_modules import plain_parameters
 from rematch.planner.choose.search import BatchSearch
 from rematch.planner.fitted import SPEED_ERROR
@@ -78,7 +79,7 @@ def _setup(subject: Subject, request: Request, search: BatchSearch, longest: boo
 def _counts(model: nn.Module) -> dict[nn.Parameter, int]:
     """How many numbers each parameter stands for. A packed one holds more than it has elements."""
     return {
-        getattr(module, name): math.prod(shape)
+        vars(module)[PARAMETERS][name]: math.prod(shape)
         for module, own in plain_parameters(model).items()
         for name, (shape, _) in own.items()
     }
@@ -100,5 +101,5 @@ def _recomputed(search: BatchSearch, block: int, path: str, keep: frozenset[str]
     )
     results = search.prediction.activations.replays[block][path][0].keepable
     kept = tuple(name for name in results if name in keep)
-    names = tuple(step.result_names[results[name].buffers[0].birth] for name in kept)
+    names = tuple(step.result_names.get(results[name].buffers[0].birth, name) for name in kept)
     return RecomputedModule(path, kept, buffers, names)

@@ -132,7 +132,8 @@ def _attention(
         return kernels.efficient_attention(query, key, value, attn_mask, True, dropout_p, is_causal)
     grouped = query.dim() == 4 and query.shape[1] != key.shape[1]
     mode.quadratic = (
-        f"{str(query.dtype).removeprefix('torch.')}, {query.dim()} dimensions, heads of width {width}"
+        f"{str(query.dtype).removeprefix('torch.')}, heads of width {width}"
+        + f", {query.dim()} dimensions" * (query.dim() != 4)
         + ", grouped keys" * grouped
         + ", a mask" * (attn_mask is not None)
     )

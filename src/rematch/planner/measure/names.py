@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+import torch
 from torch import nn
 
 from rematch.planner.measure.step import RecordedStep
@@ -22,7 +23,9 @@ class ResultNames:
         modules = dict(block.named_modules())
         for path, name in _short_names(list(modules)).items():
             module = modules[path]
-            if not isinstance(module, nn.ModuleList | nn.ModuleDict):
+            if not isinstance(
+                module, nn.ModuleList | nn.ModuleDict | torch.jit.ScriptModule
+            ):  # the last takes no hooks
                 is_layer = next(module.children(), None) is None and bool(path)
                 module.register_forward_pre_hook(self._begin)
                 module.register_forward_hook(self._ender(name, is_layer), always_call=True)

@@ -108,7 +108,8 @@ def kept_in_float32(model: nn.Module) -> list[str]:
 def positions(model: nn.Module) -> int | None:
     """The most tokens that a transformers model is made for."""
     inner = pretrained_inside(model)
-    limit = inner and getattr(inner.config.get_text_config(), "max_position_embeddings", None)
+    config = inner and inner.config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
     if not isinstance(limit, int) or limit <= 0:
         return None
     tables = [each for name, each in inner.named_modules() if name.endswith("position_embeddings")]

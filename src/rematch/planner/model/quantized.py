@@ -6,6 +6,7 @@ tensors only: the values of their results mean nothing.
 
 import math
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,7 +20,7 @@ _BLOCK = 64  # weights that share a scale
 _NESTED_BLOCK = 256  # scales that share a scale, under double quantisation
 
 
-class QuantizedLinear(nn.Linear):
+class QuantizedLinear(nn.Linear, ABC):
     """A frozen linear layer. `weight` is packed, and the buffer `scales` has the bytes that unpack it."""
 
     kind: str  # as `--quantize` spells it
@@ -30,6 +31,16 @@ class QuantizedLinear(nn.Linear):
         self.weight, self.bias = nn.Parameter(packed, requires_grad=False), like.bias
         self.register_buffer("scales", _meta(torch.uint8, scale_bytes), persistent=False)
         self.train(like.training)
+
+    @abstractmethod
+    def unpacked(self, dtype: torch.dtype) -> torch.Tensor:
+        """A new tensor with the whole weight."""
+
+    # peft's DoRA needs the whole weight, and asks a layer that has `W_q` to dequantise itself.
+    W_q = property(lambda self: self.weight)
+
+    def dequantize(self) -> torch.Tensor:
+        return self.unpacked(torch.bfloat16)
 
 
 class Linear4bit(QuantizedLinear):
@@ -107,7 +118,7 @@ class _Product(torch.autograd.Function):
 
 def quantize(model: nn.Module, kind: str) -> None:
     """All linear layers but the head, in place; of a model that has frozen ones, those alone."""
-    found: list[Any] = list(layers.all_but_head(model).values())
+    found = _unless_skipped(layers.all_but_head(model), huggingface.kept_in_float32(model))
     if not found:
         raise ValueError("the model has no linear layer to quantise, besides its head")
     frozen = [each for each in found if not each.weight.requires_grad]
@@ -128,12 +139,7 @@ def quantize_as(model: nn.Module, config: Any) -> None:
     dtype = getattr(torch, str(given.get("bnb_4bit_compute_dtype") or "float32").removeprefix("torch."))
     skipped = given.get("llm_int8_skip_modules")
     found = layers.all_but_head(model) if skipped is None else layers.linear_layers(model)
-    skipped = [*(skipped or ()), *huggingface.kept_in_float32(model)]
-    chosen = [
-        layer
-        for name, layer in found.items()
-        if not any(name.endswith(each) or re.match(rf"({each})(\.|$)", name) for each in skipped)
-    ]
+    chosen = _unless_skipped(found, [*(skipped or ()), *huggingface.kept_in_float32(model)])
     layers.put(model, {each: _stand_in(each, kind, dtype) for each in chosen})
 
 
@@ -155,6 +161,15 @@ def stand_ins_for_real_layers(model: nn.Module) -> dict[nn.Module, nn.Module]:
         else:
             made[module] = Linear8bitLt(module)
     return made
+
+
+def _unless_skipped(found: dict[str, nn.Module], skipped: list[str]) -> list[Any]:
+    """transformers takes each of `skipped` as the end of a name, or as a pattern for its beginning."""
+    return [
+        layer
+        for name, layer in found.items()
+        if not any(name.endswith(each) or re.match(rf"({each})(\.|$)", name) for each in skipped)
+    ]
 
 
 def _stand_in(like: nn.Module, kind: str, compute_dtype: torch.dtype | None = None) -> QuantizedLinear:
