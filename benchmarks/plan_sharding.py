@@ -121,6 +121,7 @@ def two_rank_jobs() -> Iterator[Job]:
             short,
             {"strategy": zero(stage, reduce_bucket_size=2_000_000)},
         )
+        yield f"zero{stage}, short, many buckets", short, {"strategy": zero(stage, reduce_bucket_size=20_000)}
         yield f"zero{stage}, short, bf16", short, small | {"precision": "bf16-mixed", "global_batch": 4}
         overlapping = {"strategy": zero(stage, overlap_comm=stage < 3, **SMALL_BUCKETS)} | full
         yield f"zero{stage}, overlap_comm flipped", long, overlapping

@@ -305,7 +305,22 @@ class Zero3(Zero):
                 oldest += 1
             live += self._elements(each)
             spans.append((start, done[id(each)] + 1, self._size(each)))
-        return spans
+        return spans + self._prefetch_buffers(work, passing)
+
+    def _prefetch_buffers(self, work: Workload, passing: list[Weight]) -> list[Span]:
+        """Weights that are prefetched together are copied out of one buffer, which lives until the last is used."""
+        step, bucket = work.step, self.settings.prefetch_bucket_size
+        if bucket <= min(map(self._elements, passing), default=bucket):
+            return []
+        itemsize = max(each.computed.itemsize for each in passing)
+        whole = sum(map(self._elements, passing))
+        again = whole - sum(map(self._elements, self._kept(work)))
+        end = max((call.end for call in step.calls), default=step.backward)
+        backwards = sorted(call.backward for call in step.calls if call.backward) or [step.backward]
+        return [
+            (step.forward, end, min(bucket, whole) * itemsize),
+            (backwards[0], backwards[-1], min(bucket, again) * itemsize),
+        ]
 
 
 def _updating(work: Workload, gradients: _Gradients, gathering: float, fetched: bool) -> Traffic:
