@@ -6,8 +6,7 @@ To estimate the error on other runs, each source is also predicted by a fit that
 """
 
 import itertools
-import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -25,6 +24,7 @@ from rematch.planner.model.steps import batch_maker
 from rematch.planner.predict.prediction import Prediction
 
 Errors = Callable[[Fit], float]
+RATIO_WEIGHT = 2  # a plan is chosen by ratios, from which the quirks of a cluster cancel
 
 
 def log_error(run: Run) -> Errors:
@@ -54,46 +54,42 @@ def log_error(run: Run) -> Errors:
     return error
 
 
-def fitted(errors: list[Errors]) -> Fit:
-    """Least squares on the logarithms. No share may pass 1."""
+def pairs(names: Iterable[str]) -> list[tuple[str, str]]:
+    """Runs of one job, which differ in micro-batch or checkpointing only."""
+    jobs = {run.name: (run.name.split(",")[0], run.job) for run in RUNS if not run.differs}
+    return [(a, b) for a, b in itertools.combinations(names, 2) if a in jobs and jobs[a] == jobs.get(b)]
+
+
+def fitted(errors: dict[str, Errors]) -> Fit:
+    """Least squares on the logarithms of the speeds, and of their ratios within a job. No share may pass 1."""
     scale = np.array([1, 1, 1, 1, 1e-4])
-    start = np.array(FIT) / scale
-    found = least_squares(
-        lambda x: [error(Fit(*x * scale)) for error in errors],
-        start,
-        bounds=(0.05, 1),
-        diff_step=1e-3,
-        xtol=1e-3,
-    )
-    return Fit(*map(float, found.x * scale))
 
+    def residuals(x: np.ndarray) -> list[float]:
+        found = {name: error(Fit(*x * scale)) for name, error in errors.items()}
+        return [*found.values(), *(RATIO_WEIGHT * (found[a] - found[b]) for a, b in pairs(found))]
 
-def same_job(first: Run, second: Run) -> bool:
-    """They differ in micro-batch or checkpointing only."""
-    return first.job == second.job and first.name.split(",")[0] == second.name.split(",")[0]
+    best = least_squares(residuals, np.array(FIT) / scale, bounds=(0.05, 1), diff_step=1e-3, xtol=1e-3)
+    return Fit(*map(float, best.x * scale))
 
 
 def main() -> None:
     # litgpt's short samples wait for the host at any length, so its guess does not matter to that constant.
     runs = [run for run in RUNS if run.speed and (not run.differs or run.name.startswith("litgpt"))]
     errors = {run.name: log_error(run) for run in runs}
-    scored = [run for run in runs if not run.differs]
-    fit = fitted(list(errors.values()))
+    scored = [run.name for run in runs if not run.differs]
+    fit = fitted(errors)
     print(", ".join(f"{name}={value:.3g}" for name, value in fit._asdict().items()))
-    own = {run.name: errors[run.name](fit) for run in scored}
+    own = {name: errors[name](fit) for name in scored}
     summarize("speeds, all fitted", list(np.expm1(list(own.values()))))
+    summarize("ratios within a job", [float(np.expm1(own[a] - own[b])) for a, b in pairs(own)])
 
     left_out = []
-    for source in dict.fromkeys(run.name.split()[0] for run in scored):
-        without = fitted([error for name, error in errors.items() if not name.startswith(source)])
-        found = [float(np.expm1(errors[run.name](without))) for run in scored if run.name.startswith(source)]
+    for source in dict.fromkeys(name.split()[0] for name in scored):
+        without = fitted({name: error for name, error in errors.items() if not name.startswith(source)})
+        found = [float(np.expm1(errors[name](without))) for name in scored if name.startswith(source)]
         summarize(f"of {source}, left out", found)
         left_out += found
     summarize("speeds, each source left out", left_out)
-    ratios = [abs(own[a.name] - own[b.name]) for a, b in itertools.combinations(scored, 2) if same_job(a, b)]
-    print(
-        f"{len(ratios)} ratios within a job: median error {statistics.median(ratios):.1%}, most {max(ratios):.1%}"
-    )
 
 
 if __name__ == "__main__":

@@ -11,6 +11,6 @@ class Fit(NamedTuple):
     host_op_seconds: float  # Python's and the dispatcher's time for one op
 
 
-FIT = Fit(products=0.93, throttled_products=0.79, irregular=0.40, unhidden=0.69, host_op_seconds=22.5e-6)
+FIT = Fit(products=0.94, throttled_products=0.80, irregular=0.41, unhidden=0.75, host_op_seconds=22.5e-6)
 SPEED_ERROR = 0.18  # the most by which a published speed lies off a fit that left its source out
-INDISTINCT = 0.036  # the largest error in the ratio between the speeds of two settings of one job
+INDISTINCT = 0.035  # the largest error in the ratio between the speeds of two settings of one job

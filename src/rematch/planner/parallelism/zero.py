@@ -6,6 +6,7 @@ tensor. Gradients are copied into a bucket of a fixed size, which is reduced whe
 
 import math
 from abc import abstractmethod
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple, final
 
@@ -283,17 +284,13 @@ class Zero3(Zero):
         """Every module prefetches more than it uses, so gathering runs ahead until the limit on live weights."""
         step, settings = work.step, self.settings
         done = {id(each): each.gradient or unit.reduce for unit in work.units for each in unit.weights}
-        passing = sorted(
-            (each for each in step.weights if not self._persists(each)), key=lambda w: done[id(w)]
-        )
+        passing = [each for each in step.weights if not self._persists(each)]
+        passing.sort(key=lambda each: done[id(each)])
         spans = [(0, NEVER, sum(self._size(each) for each in step.weights if self._persists(each)))]
-        block = max(
-            (
-                sum(self._elements(w) for w in unit.weights if not self._persists(w))
-                for unit in work.units[1:]
-            ),
-            default=0,
-        )
+        by_block: Counter[int | None] = Counter()
+        for each in passing:
+            by_block[each.block] += 0 if each.block is None else self._elements(each)
+        block = max(by_block.values(), default=0)
         ahead = settings.max_live_parameters if settings.prefetch_bucket_size else 0
         limit = max(ahead, sum(map(self._elements, self._kept(work))), block)
         # The backward frees each weight at its gradient, which makes room for the next that it will need.
