@@ -1,4 +1,4 @@
-"""What the processes of one `rematch run` or `rematch explain` share: settings, and a scratch folder.
+"""What the processes of one `rematch run`, `explain` or `plan` share: settings, and a scratch folder.
 
 Every Python that the script starts imports this, so it stays light.
 """
@@ -57,6 +57,8 @@ class Session(NamedTuple):
     launcher: int  # the command's process; under `run` it becomes the script's
     check_rate: float = DEFAULT_CHECK_RATE
     steps: int | None = None
+    plan: str | None = None  # the file of `run --plan`
+    options: dict[str, Any] | None = None  # those of `rematch plan`
 
     @classmethod
     def inherited(cls) -> Session | None:

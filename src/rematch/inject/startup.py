@@ -23,6 +23,11 @@ def start() -> None:
     if session.command == "run":
         atexit.register(_finish_run, session)  # Registered first, so it runs last.
         after_import(_forever, "torch", lambda: _cover(_run, session))
+    elif session.command == "plan":
+        from rematch.inject import planning
+
+        planning.start(session)
+        after_import(_forever, "torch", lambda: _cover(planning.follow, session))
     elif os.path.isdir(session.folder):  # It is not, on a node that only inherited the environment.
         # The command must know of a rank that is slow, or fails, before it trains.
         if (place := launched_as()) and session.claim(f"rank {place[0]}"):
@@ -70,6 +75,10 @@ def _run(session: Session) -> None:
     repair.install(_forever)
     call_site.adopt(repair)
     register_optimizer_step_pre_hook(before_step)
+    if session.plan:
+        from rematch.planner.script.takeover import Takeover
+
+        Takeover(session, _forever).install()
 
 
 def _explain(session: Session) -> None:

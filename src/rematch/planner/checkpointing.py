@@ -17,14 +17,18 @@ from torch import nn
 
 from rematch._torch.compiler import is_compiling
 from rematch._torch.planning_ops import Operator
+from rematch.planner.guard import remove_guards
 from rematch.planner.model.wrappers import plain_modules
 from rematch.planner.ops import draws_random_numbers, family_of
 from rematch.planner.records import Block, RecomputedModule
 from rematch.policies import call_site
 
 
-def install(model: nn.Module, blocks: Sequence[Block]) -> None:
-    """Replace each region's `forward` on the instance, so that names, hooks and wrappers stay as they are."""
+def install(model: nn.Module, blocks: Sequence[Block], offload: bool = False) -> None:
+    """Replace each region's `forward` on the instance, so that names, hooks and wrappers stay as they are.
+
+    With `offload`, the inputs of the checkpointed regions wait in main memory.
+    """
     regions = {f"{b.name}.{each.module}".rstrip("."): each for b in blocks for each in b.recompute}
     if any(each.keep for each in regions.values()) and not hasattr(
         stock, "create_selective_checkpoint_contexts"
@@ -40,7 +44,7 @@ def install(model: nn.Module, blocks: Sequence[Block]) -> None:
                 raise ValueError(f"the plan is damaged: the model has no module `{path}`")
     _remove(model)
     for name, region in regions.items():
-        modules[name].forward = _Checkpointed(modules[name], region)
+        modules[name].forward = _Checkpointed(modules[name], region, offload)
     for module in _cache_makers(modules, [block.name for block in blocks]):
         if not vars(module).get("_rematch_trains_without_cache"):
             module.register_forward_pre_hook(_train_without_cache, with_kwargs=True)
@@ -48,6 +52,7 @@ def install(model: nn.Module, blocks: Sequence[Block]) -> None:
 
 
 def _remove(model: nn.Module) -> None:
+    remove_guards(model)
     for module in model.modules():
         wrapper = vars(module).get("forward")
         if isinstance(wrapper, _Checkpointed):
@@ -59,7 +64,10 @@ def _remove(model: nn.Module) -> None:
 class _Checkpointed:
     """A `forward` under a plan. It survives deepcopy and pickle, and does not keep its module alive."""
 
-    def __init__(self, module: nn.Module, region: RecomputedModule) -> None:
+    offload = False  # for models that release 0.1.0 pickled
+
+    def __init__(self, module: nn.Module, region: RecomputedModule, offload: bool) -> None:
+        self.offload = offload
         self.module, self.keep, self.buffers = weakref.ref(module), frozenset(region.keep), region.buffers
         self.own = vars(module).get("forward")
 
@@ -94,7 +102,9 @@ class _Checkpointed:
         # A key-value cache that the caller filled must stay, and the recomputation must not extend it again.
         has_cache = any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values()))
         checkpoint: Any = call_site.checkpoint if has_cache else stock.checkpoint
-        return checkpoint(region, *args, *tensors, use_reentrant=False, **options)
+        offloaded = self.offload and not is_compiling()
+        with torch.autograd.graph.save_on_cpu(pin_memory=True) if offloaded else nullcontext():
+            return checkpoint(region, *args, *tensors, use_reentrant=False, **options)
 
     def _contexts(self) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
         forward, recomputation = (

@@ -10,6 +10,7 @@ from torch import nn
 from rematch.planner.checkpointing import install
 from rematch.planner.display import text as plan_text
 from rematch.planner.file import read_plan, write_plan
+from rematch.planner.guard import PlanGuard
 from rematch.planner.model import identity
 from rematch.planner.records import PlanRecord
 from rematch.report.files import write_text
@@ -22,20 +23,17 @@ class Plan(PlanRecord):
     """A micro-batch size and, for each block, what to recompute. Every figure in it is a prediction."""
 
     def apply(self, model: _M) -> _M:
-        """Checkpoint `model` in place, before or after it is wrapped, in place of any earlier plan."""
+        """Checkpoint `model` in place, before or after it is wrapped, in place of any earlier plan.
+
+        From then on it warns of an attention kind, a precision, a batch or other checkpointing that was not planned.
+        """
         if not self.chosen.fits:
             raise ValueError(f"this plan cannot be applied. {plan_text.verdict(self)}")
         identity.refuse_other_checkpointing(model)
-        expected = {block.name: block.fingerprint for block in self.blocks} | {"": self.model.fingerprint}
-        found = identity.fingerprints(model, [block.name for block in self.blocks])
-        for name, fingerprint in expected.items():
-            if found[name] != fingerprint:
-                raise ValueError(
-                    f"this plan was made for {self.model.name} ({self.model.parameters:,} parameters, "
-                    f"{self.model.trainable:,} trainable), not for this model: "
-                    f"{identity.describe_difference(model, name)}. Make a plan for this one"
-                )
-        install(model, self.blocks)
+        if reason := identity.mismatch(model, self):
+            raise ValueError(reason)
+        install(model, self.blocks, offload="inputs" in self.setup.offload)
+        PlanGuard(self).attach(model, self)
         return model
 
     def to_json(self) -> str:

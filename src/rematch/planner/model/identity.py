@@ -9,6 +9,7 @@ from torch import nn
 from rematch._torch.modules import class_name
 from rematch._torch.planning_modules import is_batch_norm, plain_parameters
 from rematch.planner.model.wrappers import is_checkpoint_wrapper, plain_modules
+from rematch.planner.records import PlanRecord
 
 
 def fingerprints(model: nn.Module, blocks: Collection[str]) -> dict[str, str]:
@@ -31,7 +32,25 @@ def fingerprints(model: nn.Module, blocks: Collection[str]) -> dict[str, str]:
     return {name: digest.hexdigest()[:16] for name, digest in digests.items()}
 
 
-def describe_difference(model: nn.Module, block: str) -> str:
+def mismatch(model: nn.Module, plan: PlanRecord) -> str:
+    """Why `plan` is not for `model`; "" if it is."""
+    expected = {block.name: block.fingerprint for block in plan.blocks} | {"": plan.model.fingerprint}
+    found = fingerprints(model, [block.name for block in plan.blocks])
+    for name, fingerprint in expected.items():
+        if found[name] != fingerprint:
+            return (
+                f"this plan was made for {plan.model.name} ({plan.model.parameters:,} parameters, "
+                f"{plan.model.trainable:,} trainable), not for this model: "
+                f"{_describe_difference(model, name)}. Make a plan for this one"
+            )
+    return ""
+
+
+def has_modules(model: nn.Module, names: Collection[str]) -> bool:
+    return set(names) <= {name for name, _ in plain_modules(model)}
+
+
+def _describe_difference(model: nn.Module, block: str) -> str:
     """What the model has where a fingerprint differs."""
     parameters, modules = plain_parameters(model), dict(plain_modules(model))
     if block not in modules:

@@ -1,0 +1,139 @@
+"""Watching a model under a plan for whatever would make the plan untrue.
+
+A pickled model names this module and `PlanGuard` with its attributes: they must stay.
+"""
+
+import sys
+import types
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from rematch._torch.autograd import backward_id
+from rematch._torch.compiler import is_compiling
+from rematch._torch.following import drop_pre_hooks
+from rematch.planner.model.identity import attention_kind
+from rematch.planner.model.wrappers import plain_modules
+from rematch.planner.nested import tensors_in
+from rematch.planner.records import PlanRecord
+
+_SWITCH = "_set_gradient_checkpointing"  # through which transformers and diffusers turn theirs on
+_TOLERATED_GROWTH = 1.02
+
+
+class PlanGuard:
+    """Hooks that compare each training forward with the plan. They hold no module, and say each thing once.
+
+    They only read shapes and flags, and stand aside while dynamo traces.
+    """
+
+    def __init__(self, plan: PlanRecord, for_command: bool = False) -> None:
+        """Under `rematch run --plan`, replacing the script's checkpointing is what was asked for."""
+        self.for_command, self.watches_nesting = for_command, not for_command
+        self.attention, self.precision = plan.model.attention, plan.setup.precision
+        self.micro_batch, self.sample_elements = plan.micro_batch, plan.setup.sample_elements
+        self.said: set[str] = set()
+        self.first = ""  # the block that runs first, whose input the plan measured
+
+    def attach(self, model: nn.Module, plan: PlanRecord) -> None:
+        remove_guards(model)
+        modules = dict(plain_modules(model))
+        for block in plan.blocks:
+            regions = tuple(each.module for each in block.recompute)
+            modules[block.name].register_forward_pre_hook(
+                _BlockCheck(self, block.name, regions), with_kwargs=True
+            )
+        switchable = [module for module in modules.values() if hasattr(type(module), _SWITCH)]
+        for module in switchable:
+            vars(module)[_SWITCH] = self.switch
+        if switchable:
+            self.check_attention(switchable[0], ())
+            switchable[0].register_forward_pre_hook(self.check_attention)
+
+    def switch(self, *args: Any, enable: bool = True, **options: Any) -> None:
+        if enable and args[:1] != (False,) and not self.for_command:
+            self.say(
+                "switch",
+                "the model's own checkpointing was asked for, as TRL's trainers do by default. It stays off, "
+                "and the plan holds. To silence this, set gradient_checkpointing=False",
+            )
+
+    def check_attention(self, model: nn.Module, args: Any) -> None:
+        if not is_compiling() and self.attention and (kind := attention_kind(model)) != self.attention:
+            self.say(
+                "attention",
+                f"the plan was made for {self.attention} attention and this model uses {kind}, which saves other "
+                f'tensors, so the budget may not hold. Load it with attn_implementation="{self.attention}", or '
+                "plan again",
+            )
+
+    def check_input(self, block: nn.Module, tensor: torch.Tensor) -> None:
+        planned = self.micro_batch * (self.sample_elements or 0)
+        if planned and tensor.numel() > planned * _TOLERATED_GROWTH:
+            self.say(
+                "batch",
+                f"this batch is {tensor.numel() / planned:.2f} times the size that the plan was made for, so the "
+                f"budget may not hold: `{self.first}` got {tuple(tensor.shape)}. Use micro-batch "
+                f"{self.micro_batch} and samples no longer than planned, or plan again",
+            )
+        is_cast = torch.is_autocast_enabled() or _casts_on_cpu()
+        dtypes = {tensor.dtype, *(each.dtype for each in block.parameters())}
+        if "16" in self.precision and dtypes == {torch.float32} and not is_cast:
+            self.say(
+                "precision",
+                f"the plan was made for {self.precision} and `{self.first}` computes in float32, so the budget "
+                "may not hold. Train in that precision, or plan again with --precision 32-true",
+            )
+
+    def say(self, subject: str, message: str) -> None:
+        if subject in self.said:
+            return
+        self.said.add(subject)
+        if self.for_command:  # Scripts often filter all warnings.
+            print(f"rematch: warning: {message}", file=sys.stderr, flush=True)
+        else:
+            warnings.warn(f"rematch: {message}", stacklevel=2)
+
+
+class _BlockCheck:
+    def __init__(self, guard: PlanGuard, name: str, regions: tuple[str, ...]) -> None:
+        self.guard, self.name, self.regions = guard, name, regions
+
+    def __call__(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if is_compiling() or not (block.training and torch.is_grad_enabled()):
+            return
+        guard = self.guard
+        # The plan's own recomputations call `forward`, and so run no hook of the block.
+        is_nested = backward_id() >= 0 and guard.watches_nesting
+        if is_nested or vars(block).get("gradient_checkpointing") is True:
+            guard.say(
+                "nested",
+                f"`{self.name}` is checkpointed again on top of the plan, so more is recomputed than was "
+                "planned. Turn the other checkpointing off",
+            )
+        for path in self.regions:
+            if isinstance(block.get_submodule(path).forward, types.MethodType):
+                guard.say(
+                    "replaced",
+                    f"the forward of `{f'{self.name}.{path}'.rstrip('.')}` was replaced after the plan was "
+                    "applied, so it is no longer checkpointed. Apply the plan last",
+                )
+        guard.first = guard.first or self.name
+        if self.name == guard.first and (given := tensors_in((args, kwargs))):
+            guard.check_input(block, given[0])
+
+
+def remove_guards(model: nn.Module) -> None:
+    def is_ours(hook: Any) -> bool:
+        return isinstance(hook, _BlockCheck) or isinstance(getattr(hook, "__self__", None), PlanGuard)
+
+    for module in model.modules():
+        drop_pre_hooks(module, is_ours)
+        if is_ours(vars(module).get(_SWITCH)):
+            del vars(module)[_SWITCH]
+
+
+def _casts_on_cpu() -> bool:
+    return torch.is_autocast_enabled("cpu") if torch.__version__ >= "2.4" else torch.is_autocast_cpu_enabled()

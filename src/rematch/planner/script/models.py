@@ -1,0 +1,34 @@
+"""Finding a script's models among the objects of its process."""
+
+import gc
+from collections.abc import Iterable
+
+from torch import nn
+
+from rematch._torch.modules import CHILDREN, PARAMETERS, children
+from rematch.planner.model.wrappers import unwrap
+
+
+def live_models() -> list[nn.Module]:
+    """The modules with parameters that no other module holds, without their wrappers. The largest comes first."""
+    modules = [
+        each
+        for each in gc.get_objects()
+        if issubclass(type(each), nn.Module) and {CHILDREN, PARAMETERS} <= vars(each).keys()
+    ]
+    held = {id(child) for module in modules for child in children(module).values()}
+    roots = {id(unwrap(each)): unwrap(each) for each in modules if id(each) not in held}
+    return sorted(filter(size_of, roots.values()), key=size_of, reverse=True)
+
+
+def size_of(model: nn.Module) -> int:
+    return sum(each.numel() for each in model.parameters())
+
+
+def holding(models: Iterable[nn.Module], parameters: Iterable[object]) -> list[nn.Module]:
+    wanted = set(map(id, parameters))
+    return [model for model in models if any(id(each) in wanted for each in model.parameters())]
+
+
+def is_trained(module: nn.Module) -> bool:
+    return any(each.requires_grad for each in module.parameters())
