@@ -17,7 +17,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 _HAS_PROC = os.path.exists("/proc/self/environ")
 # These free the shared memory of processes that died, and then end by themselves.
@@ -114,6 +114,22 @@ def end(folder: str, known: Iterable[int] = ()) -> None:
                 with contextlib.suppress(OSError):
                     os.kill(pid, number)
         time.sleep(0.02)
+
+
+def ignore_signals() -> None:
+    """Keep the script's handlers from running, as on torchrun's signal when another rank fails."""
+    with contextlib.suppress(ValueError):  # Only the main thread may change them.
+        for number in signal.valid_signals():
+            if callable(signal.getsignal(number)):
+                signal.signal(number, lambda *_: None)
+
+
+def wait_to_be_ended(folder: str, command: int) -> NoReturn:
+    while is_alive(command):
+        time.sleep(0.2)
+    end(folder)  # The command was killed, so its last duties fall to this process.
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(2)
 
 
 def flush_files() -> None:

@@ -17,6 +17,8 @@ VARIABLE = "REMATCH_SESSION"
 DEFAULT_CHECK_RATE = 0.01
 STOP_GRACE_S = 15.0
 TORCH_IMPORTED = "torch imported"  # claimed by the first process under `rematch explain` to do so
+# Files in the folder of `rematch plan`: when it began, its result, and the first error of the script's.
+STARTED, ANSWER, FAILURE = "started", "answer", "failure"
 
 
 def checked_rate(rate: float) -> float:
@@ -126,6 +128,22 @@ class Session(NamedTuple):
             with open(partial, "w", encoding="utf-8") as file:
                 file.write(json.dumps(record))
             os.replace(partial, path)
+
+    def leave(self, name: str, message: dict[str, Any]) -> None:
+        """Write `message` in one step, unless another process has left one under this name."""
+        partial = os.path.join(self.folder, f"{name}.{os.getpid()}")
+        with contextlib.suppress(OSError):
+            with open(partial, "w", encoding="utf-8") as file:
+                json.dump(message, file)
+            os.link(partial, os.path.join(self.folder, name))
+
+    def left(self, name: str) -> dict[str, Any] | None:
+        with (
+            contextlib.suppress(FileNotFoundError),
+            open(os.path.join(self.folder, name), encoding="utf-8") as file,
+        ):
+            return dict(json.load(file))
+        return None
 
     def records(self) -> list[Record]:
         found = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 
 from rematch import __version__
@@ -41,7 +42,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     run = add(
         "run",
         "run a script with its recomputation kept consistent",
-        f"rematch run [--check-rate R] {_SCRIPT}",
+        f"rematch run [--check-rate R] [--plan FILE] {_SCRIPT}",
     )
     run.epilog = "Exit status: the script's own, and never 0 if rematch stopped it."
     run.add_argument(
@@ -52,8 +53,29 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         help="share of calls that are compared in full, after each region's first "
         "(default: %(default)s; 1 for all)",
     )
-    plan.add_arguments(add("plan", "choose the micro-batch and the checkpointing that fit"))
-    return parser, {"explain": diagnose, "run": run}
+    run.add_argument(
+        "--plan", metavar="FILE", help="checkpoint as this plan says, in place of the script's own way"
+    )
+    usage = (
+        f"rematch plan [options] {_SCRIPT}\n       rematch plan [options] --model NAME|FOLDER|FILE.py:FACTORY"
+    )
+    planning = add("plan", "choose the micro-batch and the checkpointing that fit", usage)
+    plan.add_arguments(planning)
+    return parser, {"explain": diagnose, "run": run, "plan": planning}
+
+
+def _usable_plan(file: str | None) -> str | None:
+    """Its whole path, since the script may change its folder."""
+    if file is None:
+        return None
+    from rematch.planner import Plan
+
+    try:
+        if not Plan.load(file).chosen.fits:
+            raise ValueError(f"{file} says that nothing fits, so it cannot be applied")
+    except ValueError as error:
+        raise launch.UsageError(str(error)) from None
+    return os.path.abspath(file)
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
@@ -70,14 +92,19 @@ def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     parser, launching = _parsers()
     if not words or words[0] not in launching:
-        return plan.run(parser.parse_args(words))
+        parser.parse_args(words)  # It prints the help, the version or the error, and exits.
+    if words[0] == "plan":
+        options, script = plan.split(words[1:])
+        return plan.run(launching["plan"].parse_args(options), script)
     own, script = _split(words)
     args = launching[own[0]].parse_args(own[1:])
     try:
         command = launch.command_line(script)
         if own[0] == "explain":
             return explain.run(args, command)
-        launch.become(launch.new_session("run", check_rate=args.check_rate), command)
+        launch.become(
+            launch.new_session("run", check_rate=args.check_rate, plan=_usable_plan(args.plan)), command
+        )
     except (launch.UsageError, OSError) as error:
         print(f"rematch {own[0]}: error: {error}", file=sys.stderr)
         return 2

@@ -4,7 +4,12 @@ import argparse
 import gc
 import sys
 from pathlib import Path
+from typing import Any
 
+from rematch.cli import plan_script
+from rematch.cli.launch import UsageError
+from rematch.planner.cards import CARDS
+from rematch.planner.checks import check_options
 from rematch.report.files import check_writable, write_text
 
 _PLAN_OPTIONS = (
@@ -12,19 +17,33 @@ _PLAN_OPTIONS = (
     *("gpu", "devices", "memory", "headroom", "strategy", "no_sync", "interconnect", "tflops", "bandwidth"),
     *("lora", "lora_targets", "quantize", "loss", "image_size", "offload", "node_devices"),
 )
+_LISTS = ("--blocks", "--lora-targets", "--offload")
+_LAUNCHERS = (
+    "python",
+    "python3",
+    "torchrun",
+    "accelerate",
+    "deepspeed",
+    "fabric",
+    "trl",
+    "bash",
+    "sh",
+    "env",
+    "uv",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Predict the fastest micro-batch and checkpointing that fit in memory. No GPU and no weights are "
-        "needed. Exit status: 0 a plan was found, 1 nothing fits, 2 bad usage."
+        "Predict the fastest micro-batch and checkpointing that fit in memory, for the job that a script trains "
+        "or for --model. Options replace what is read from the script. No GPU and no weights are needed. Exit "
+        "status: 0 a plan was found, 1 nothing fits, 2 bad usage or a script that could not be followed."
     )
     job = parser.add_argument_group("the job").add_argument
     job(
         "--model",
-        required=True,
         metavar="NAME|FOLDER|FILE.py:FACTORY",
-        help="a Hugging Face model, of which only the config is read, or a function that builds yours",
+        help="in place of a script: a Hugging Face model, of which only the config is read, or a function that builds yours",
     )
     job("--seq-len", type=_length, metavar="N|max", help="tokens per sample, or the most that fit")
     job("--image-size", type=int, metavar="N", help="pixels along each side of a sample's image")
@@ -68,8 +87,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     machine(
         "--gpu",
         metavar="NAME",
-        help="A40, A10G, A100, A100-80GB, H100, H200 or RTX4090; cuda or cpu times the device at hand "
-        "(default: the device at hand)",
+        help=f"{', '.join(CARDS)}; cuda or cpu times the device at hand (default: the device at hand)",
     )
     machine("--devices", type=int, metavar="N", help="data-parallel devices (default: 1)")
     machine("--node-devices", type=int, metavar="N", help="devices in one node (default: all, up to 8)")
@@ -78,7 +96,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     machine(
         "--strategy",
         metavar="NAME",
-        help="single, ddp, fsdp, fsdp2, hsdp, zero1, zero2 or zero3 (default: fsdp on several devices)",
+        help="single, ddp, fsdp, fsdp2, hsdp, hsdp2, zero1, zero2 or zero3 (default: fsdp on several devices)",
     )
     machine("--offload", nargs="+", metavar="WHAT", help="optimizer, weights or inputs: keep in main memory")
     machine(
@@ -97,7 +115,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     machine("--bandwidth", type=float, metavar="GB/S", help="memory bandwidth that kernels reach")
 
     output = parser.add_argument_group("output").add_argument
-    output("--json", type=Path, metavar="FILE", help="save the plan, for rematch.Plan.load")
+    output(
+        "--json",
+        type=Path,
+        metavar="FILE",
+        help="save the plan, for `rematch run --plan` or rematch.Plan.load",
+    )
     output("--html", type=Path, metavar="FILE", help="save a page that plots memory against speed")
 
 
@@ -107,12 +130,30 @@ def _length(word: str) -> int | str:
     return word if word == "max" else int(word)
 
 
-def run(args: argparse.Namespace) -> int:
+def split(words: list[str]) -> tuple[list[str], list[str]]:
+    """The options, and the script with its arguments. A list of names ends at the first word that can be run."""
+    at = 0
+    while at < len(words) and (words[at] == "-h" or words[at].startswith("--")):
+        option, at = words[at], at + 1
+        if option == "--":
+            return words[: at - 1], words[at:]
+        if "=" not in option and option not in ("-h", "--help", "--sync-every-batch"):
+            at += 1
+        while option in _LISTS and at < len(words) and not _starts_a_script(words[at]):
+            at += 1
+    return words[:at], words[at:]
+
+
+def _starts_a_script(word: str) -> bool:
+    return word.startswith("-") or word.endswith((".py", ".sh")) or "/" in word or word in _LAUNCHERS
+
+
+def run(args: argparse.Namespace, script: list[str] | None = None) -> int:
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000)  # imports and traces make millions of objects, and next to no garbage
     try:
-        return _plan(args)
-    except (ValueError, OSError, ImportError) as error:
+        return _plan(args, script or [])
+    except (ValueError, OSError, ImportError, UsageError) as error:
         print(f"rematch plan: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -121,24 +162,42 @@ def run(args: argparse.Namespace) -> int:
         gc.set_threshold(*thresholds)
 
 
-def _plan(args: argparse.Namespace) -> int:
+def _plan(args: argparse.Namespace, script: list[str]) -> int:
+    if args.model is None and not script:
+        raise ValueError("give a training script, as in `rematch plan --gpu A100 train.py`, or --model")
+    if args.model is not None and script:
+        raise ValueError(f"give a script or --model, not both: {script[0]!r} is no option")
     for path in filter(None, (args.json, args.html)):
+        if path.suffix == ".py":
+            raise ValueError(f"will not write a plan over {path}: --json and --html each take a FILE")
         check_writable(path)
     if args.json and args.html and args.json.resolve() == args.html.resolve():
         raise ValueError("--json and --html name the same file")
+    options = {name: getattr(args, name) for name in _PLAN_OPTIONS if getattr(args, name) is not None}
+    check_options(options)
 
+    answer = (
+        plan_script.follow(script, options) if script else _from_model(args.model, options, bool(args.html))
+    )
+    print("\n" * bool(script) + answer["text"], flush=True)
+    for path, form in (args.json, "json"), (args.html, "html"):
+        if path:
+            write_text(path, answer[form])
+    return 0 if answer["fits"] else 1
+
+
+def _from_model(source: str, options: dict[str, Any], wants_page: bool) -> dict[str, Any]:
     from rematch.planner import NothingFits
     from rematch.planner.display.html import render
     from rematch.planner.sources import plan_source
 
-    options = {name: getattr(args, name) for name in _PLAN_OPTIONS if getattr(args, name) is not None}
     try:
-        plan, status = plan_source(args.model, options), 0
+        plan = plan_source(source, options)
     except NothingFits as refusal:
-        plan, status = refusal.plan, 1
-    print(plan, flush=True)
-    if args.json:
-        write_text(args.json, plan.to_json())
-    if args.html:
-        write_text(args.html, render(plan))
-    return status
+        plan = refusal.plan
+    return {
+        "text": str(plan),
+        "json": plan.to_json(),
+        "html": wants_page and render(plan),
+        "fits": plan.chosen.fits,
+    }

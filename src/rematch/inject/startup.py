@@ -23,10 +23,11 @@ def start() -> None:
     if session.command == "run":
         atexit.register(_finish_run, session)  # Registered first, so it runs last.
         after_import(_forever, "torch", lambda: _cover(_run, session))
-    elif session.command == "plan":
-        from rematch.inject import planning
+    elif session.command == "plan" and os.path.isdir(session.folder):
+        from rematch.inject.planning import Planning
 
-        planning.start(session)
+        planning = Planning(session, _forever)
+        planning.start()
         after_import(_forever, "torch", lambda: _cover(planning.follow, session))
     elif os.path.isdir(session.folder):  # It is not, on a node that only inherited the environment.
         # The command must know of a rank that is slow, or fails, before it trains.

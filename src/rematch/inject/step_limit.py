@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import dataclasses
 import functools
 import gc
 import multiprocessing.util
 import os
-import shutil
-import signal
 import sys
-import time
 import weakref
 from contextlib import ExitStack
 from typing import Any
@@ -107,19 +103,11 @@ class StepLimit:
     def _wait_for_the_end(self) -> None:
         """The command kills all ranks together. Raising or signalling would run the script's handlers."""
         devices.wait()
-        # So would a signal that came meanwhile, such as torchrun's when another rank fails.
-        with contextlib.suppress(ValueError):  # Only the main thread may change them.
-            for number in signal.valid_signals():
-                if callable(signal.getsignal(number)):
-                    signal.signal(number, lambda *_: None)
+        processes.ignore_signals()
         processes.flush_files()
         self.state = "done"
         self._publish()
-        while processes.is_alive(self.session.launcher):
-            time.sleep(0.2)
-        processes.end(self.session.folder)  # The command was killed, so its last duties fall to a rank.
-        shutil.rmtree(self.session.folder, ignore_errors=True)
-        os._exit(2)
+        processes.wait_to_be_ended(self.session.folder, self.session.launcher)
 
     def _at_exit(self) -> None:
         if self.state == "running" and (self.has_published or self.report != Report()):

@@ -8,10 +8,11 @@ from collections.abc import Collection
 # What each option accepts. The command checks these before it imports torch.
 PRECISION_NAMES = ("32-true", "bf16-mixed", "bf16-true", "16-mixed", "16-true")
 OPTIMIZERS = ("adamw", "adamw-fused", "adamw-8bit", "adam", "adafactor", "sgd", "sgd-momentum")
-STRATEGIES = ("single", "ddp", "fsdp", "fsdp2", "hsdp", "zero1", "zero2", "zero3")
+STRATEGIES = ("single", "ddp", "fsdp", "fsdp2", "hsdp", "hsdp2", "zero1", "zero2", "zero3")
 QUANTIZATIONS = ("nf4", "nf4-dq", "int8")
 LOSSES = ("fused",)
 OFFLOADS = ("optimizer", "weights", "inputs")
+LINKS = ("pcie", "nvlink", "infiniband", "ethernet")
 
 _OTHER_PARALLELISM = re.compile(r"\b(tp|pp|cp|sp|ep|tensor|pipeline|context|sequence|expert|megatron)")
 _SPELLINGS = {
@@ -89,3 +90,13 @@ def read_share(share: float | str) -> float:
     if not 0 <= value < 1:
         raise ValueError(f"headroom must be a share below 1, such as 0.1 or 10%, not {share!r}")
     return value
+
+
+def read_rate(setting: str, value: str | float) -> float:
+    try:
+        number = float(value)
+    except ValueError:
+        number = math.nan
+    if not 1e-6 < number < 1e9:
+        raise ValueError(f"{setting} must be a positive number, not {value!r}")
+    return number

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterable
 
+import torch
 from torch import nn
 
 from rematch._torch.modules import CHILDREN, PARAMETERS, children
@@ -32,3 +33,22 @@ def holding(models: Iterable[nn.Module], parameters: Iterable[object]) -> list[n
 
 def is_trained(module: nn.Module) -> bool:
     return any(each.requires_grad for each in module.parameters())
+
+
+def tensors_of(models: Iterable[nn.Module]) -> list[torch.Tensor]:
+    found = {id(each): each for model in models for each in (*model.parameters(), *model.buffers())}
+    return list(found.values())
+
+
+def loose_storages(models: Iterable[nn.Module]) -> dict[int, int]:
+    """Bytes by address of the real tensors that belong to no model, on the device that the script trains on."""
+    device = "cuda" if torch.cuda.is_initialized() else "cpu"
+
+    def storages(tensors: Iterable[torch.Tensor]) -> dict[int, int]:
+        plain = (each for each in tensors if type(each) in (torch.Tensor, nn.Parameter))
+        found = (t.untyped_storage() for t in plain if t.layout == torch.strided and t.device.type == device)
+        # One that cannot be resized is NumPy's memory or a mapped file.
+        return {each.data_ptr(): each.nbytes() for each in found if each.resizable()}
+
+    owned = storages(tensors_of(models))
+    return {address: size for address, size in storages(gc.get_objects()).items() if address not in owned}

@@ -11,7 +11,7 @@ from torch import nn
 
 from rematch._torch.compiler import is_compiling
 from rematch._torch.following import skip_checkpoints
-from rematch._torch.modules import CHECKPOINT_WRAPPED, children
+from rematch._torch.modules import children
 from rematch.planner import checkpointing
 from rematch.planner.model.wrappers import is_checkpoint_wrapper, unwrap
 
@@ -54,6 +54,13 @@ class OwnCheckpoints:
                     for layer in each
                     if layer in self.blocks and not hasattr(layer, "gradient_checkpointing")
                 }
+
+    def note(self, checkpointed: Iterable[nn.Module]) -> None:
+        """Modules that the script checkpoints in a way that was taken out."""
+        for module in checkpointed:
+            self.whole |= self.blocks & set(module.modules())
+            if module in self._owners and module not in self.blocks:
+                self.partly.add(self._owners[module])
 
     def end_step(self) -> None:
         self._nested.clear()
@@ -106,13 +113,12 @@ class OwnCheckpoints:
 
 
 def remove_wrappers(model: nn.Module) -> set[nn.Module]:
-    """Take torch's checkpoint wrappers out of `model`, and return what they held."""
-    held = set()
+    """Take torch's wrappers out of `model`, and return the modules that were in a checkpoint wrapper."""
+    held = {unwrap(each) for each in model.modules() if is_checkpoint_wrapper(each)}
     for module in list(model.modules()):
         for name, child in list(children(module).items()):
-            if child is not None and is_checkpoint_wrapper(child):
-                children(module)[name] = children(child)[CHECKPOINT_WRAPPED]
-                held.add(children(module)[name])
+            if child is not None and unwrap(module) is module:
+                children(module)[name] = unwrap(child)
     return held
 
 

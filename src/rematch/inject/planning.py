@@ -1,0 +1,147 @@
+"""One process under `rematch plan SCRIPT`: it is followed to its first step, and one such process plans."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import importlib
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from rematch._support import origin, processes
+from rematch._support.patching import after_import
+from rematch._support.session import ANSWER, FAILURE, TORCH_IMPORTED, Session, launched_as
+from rematch.inject.untouched import Untouched
+
+if TYPE_CHECKING:
+    from rematch.planner.script.reading import Reading
+
+_LIBRARIES = (
+    *(f"transformers.{name}" for name in ("modeling_utils", "generation.utils", "training_args", "trainer")),
+    *("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"),
+    *("accelerate.accelerator", "deepspeed", "safetensors.torch"),
+)
+_WITHOUT_A_GPU = ("CUDA", "cuda", "NVIDIA", "NCCL", "nccl", "GPU")
+_FACTORY = "describe the job with --model NAME or --model FILE.py:FACTORY"
+
+
+class Planning:
+    """Whatever it has to tell goes to the session's folder, and the command then ends every process."""
+
+    def __init__(self, session: Session, forever: ExitStack) -> None:
+        self.session, self.forever, self.undo = session, forever, ExitStack()
+        self.options = dict(session.options or {})
+        self.name = self.options.pop("name")
+        self.files = Untouched(session.folder)
+
+    def start(self) -> None:
+        self.files.install(self.forever)
+        os.environ["WANDB_MODE"] = "disabled"  # No run is to appear in the user's tracker.
+        for name in _LIBRARIES:  # now, since one of them may be half imported when it imports torch
+            after_import(self.undo, name, functools.partial(self._follow_library, name))
+        stock = sys.excepthook
+
+        def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+            stock(kind, error, trace)
+            self.session.leave(FAILURE, {"error": self._failure(error)})
+
+        sys.excepthook = excepthook
+
+    def follow(self, session: Session) -> None:
+        """Once torch is imported."""
+        import torch
+
+        from rematch.planner.entry import check_requirements
+
+        session.claim(TORCH_IMPORTED)
+        try:
+            check_requirements()
+        except ImportError as error:
+            self.refuse(error)
+        from rematch.planner.script.follower import follow
+        from rematch.planner.script.reading import Seen
+
+        gpu = self.options.get("gpu", "cuda" if torch.cuda.is_available() else "cpu")
+        self.seen = Seen(on_gpu=gpu.lower() != "cpu", devices=(launched_as() or (0, 1))[1])
+        self.followers = follow(
+            self.undo, self.forever, self.seen, self, lambda: setattr(self.files, "diverts_new_files", True)
+        )
+
+    def _follow_library(self, name: str) -> None:
+        importlib.import_module("torch")
+        self.followers[name]()
+
+    def plan(self, read: Callable[[], Reading]) -> NoReturn:
+        from rematch.planner.script.ranks import PLANNING
+
+        processes.ignore_signals()
+        if self.session.claim("planning"):
+            self.files.diverts_new_files = False
+            self.undo.close()
+            # A new thread is outside the script's autocast, grad mode and default device.
+            thread = threading.Thread(target=self._plan, args=(read,), name=PLANNING, daemon=True)
+            thread.start()
+        self._wait()
+
+    def refuse(self, reason: Exception) -> NoReturn:
+        processes.ignore_signals()
+        self.session.leave(ANSWER, {"error": f"{_line(traceback.extract_stack())}{reason}"})
+        self._wait()
+
+    def _plan(self, read: Callable[[], Reading]) -> None:
+        gc.set_threshold(200_000)  # Traces make millions of objects, and next to no garbage.
+        try:
+            from rematch.planner.display.html import render
+            from rematch.planner.script.planning import plan_script
+
+            plan = plan_script(read(), self.seen, self.options, self.name)
+            answer: dict[str, Any] = {"text": str(plan), "json": plan.to_json(), "html": render(plan)}
+            answer["fits"] = plan.chosen.fits
+        except BaseException as error:
+            answer = {"error": _planning_failure(error)}
+        processes.flush_files()
+        self.session.leave(ANSWER, answer)
+
+    def _wait(self) -> NoReturn:
+        processes.wait_to_be_ended(self.session.folder, self.session.launcher)
+
+    def _failure(self, error: BaseException) -> str:
+        where, words = _line(traceback.extract_tb(error.__traceback__)), f"{type(error).__name__}: {error}"
+        words = words.strip().partition("\n")[0]
+        torch = sys.modules.get("torch")
+        if torch and any(each in words for each in _WITHOUT_A_GPU) and not torch.cuda.is_available():
+            return (
+                f"{where}this needs CUDA, and there is none here ({words}).\nLet the script choose, as in "
+                'device = "cuda" if torch.cuda.is_available() else "cpu", with the backend "gloo" on a CPU; or '
+                f"plan on a machine with a GPU; or {_FACTORY}"
+            )
+        return (
+            f"{where}the script failed before its first training step ({words}).\nWhile it is planned its models "
+            f"have no weights and give made-up results. If it runs without rematch, {_FACTORY}"
+        )
+
+
+def _planning_failure(error: BaseException) -> str:
+    cause = error.__cause__
+    if isinstance(error, ValueError) and cause and "failed on fake tensors" in str(error):
+        where = _line(traceback.extract_tb(cause.__traceback__))
+        cure = "give --optimizer" if str(error).startswith("the optimizer") else _FACTORY
+        return f"{where}{str(error).partition(chr(10) + 'The batch was')[0]}\nTo plan all the same, {cure}"
+    if isinstance(error, ValueError | ImportError | OSError):
+        return str(error)
+    return f"{''.join(traceback.format_exception(error))}The script's step could not be read: {_FACTORY}"
+
+
+def _line(frames: traceback.StackSummary) -> str:
+    """The last of the user's own lines, as the start of a message."""
+    users = [each for each in frames if origin.of_file(each.filename) is origin.Origin.USER]
+    with contextlib.suppress(IndexError):
+        return f"{os.path.relpath(users[-1].filename)}:{users[-1].lineno}\n    {users[-1].line}\n"
+    return ""

@@ -1,0 +1,118 @@
+"""Everything that is patched in a script's process under `rematch plan`."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from rematch._support.origin import Origin, of_file
+from rematch._support.patching import replace
+from rematch._torch.following import Loaded, watch_loaders
+from rematch.planner.script import lightning, pretrained, ranks, trainer
+from rematch.planner.script.optimizers import watch_optimizers
+from rematch.planner.script.plain import PlainLoop
+from rematch.planner.script.reading import Ending, Seen
+from rematch.planner.script.weightless import drop_large_weights, has_weightless
+
+
+def follow(
+    undo: ExitStack, forever: ExitStack, seen: Seen, ending: Ending, on_made_up: Callable[[], None]
+) -> dict[str, Callable[[], None]]:
+    """Patch torch, and return what patches each other library once that is imported.
+
+    `undo` closes before planning starts. `on_made_up` is called before the script gets a made-up value.
+    """
+    loop = PlainLoop(seen, ending, on_made_up)
+
+    def on_batch(loaded: Loaded) -> None:
+        seen.loaded = loaded
+
+    loop.install(undo)
+    watch_loaders(undo, on_batch)
+    watch_optimizers(forever, seen)
+    drop_large_weights(undo)
+    _follow_autocast(undo, seen)
+    _skip_compiling(forever, seen)
+    _skip_empty_saves(forever)
+    ranks.follow_ranks(undo, seen, ending)
+    ranks.skip_fake_collectives(forever)
+    take_over = functools.partial(setattr, loop, "is_active", False)
+    followers: dict[str, Callable[[], None]] = {
+        "transformers.modeling_utils": lambda: pretrained.follow_pretrained(forever, seen, ending),
+        "transformers.generation.utils": lambda: pretrained.skip_generation(undo),
+        "transformers.training_args": lambda: trainer.follow_arguments(undo, seen, ending),
+        "transformers.trainer": lambda: trainer.follow_trainer(undo, seen, ending),
+        "accelerate.accelerator": lambda: trainer.follow_accelerator(undo, seen, ending),
+        "deepspeed": lambda: ranks.follow_deepspeed(undo, seen, ending),
+        "safetensors.torch": lambda: _skip_safetensors(forever),
+    }
+    for name in "lightning.pytorch", "pytorch_lightning":
+        followers[name] = functools.partial(lightning.follow_lightning, undo, seen, ending, name, take_over)
+    for name in "lightning.fabric", "lightning_fabric":
+        followers[name] = functools.partial(lightning.follow_fabric, undo, seen, ending, name)
+    try:
+        trainer.read_launcher(seen)
+    except (ValueError, OSError) as error:
+        ending.refuse(error)
+    return followers
+
+
+def _follow_autocast(undo: ExitStack, seen: Seen) -> None:
+    """Fake tensors lie on the CPU, so for a GPU's plan CUDA's autocast becomes the CPU's."""
+    stock_init, stock_scaler = torch.autocast.__init__, torch.amp.GradScaler.__init__
+
+    def __init__(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        if device_type == "cuda" and seen.on_gpu:
+            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+        stock_init(self, device_type, dtype, *args, **kwargs)
+
+    def scaler(self: Any, *args: Any, **kwargs: Any) -> None:
+        """It would look for infinities in gradients that have no values, and could skip the step."""
+        stock_scaler(self, enabled=False)
+
+    replace(undo, torch.autocast, "__init__", __init__)
+    replace(undo, torch.amp.GradScaler, "__init__", scaler)
+
+
+def _skip_compiling(forever: ExitStack, seen: Seen) -> None:
+    def compile(model: Any = None, **options: Any) -> Any:
+        if model is None:
+            return functools.partial(compile, **options)
+        is_users = isinstance(model, nn.Module) or of_file(sys._getframe(1).f_code.co_filename) is Origin.USER
+        seen.compiled |= is_users and not options.get("disable")
+        return model
+
+    replace(forever, torch, "compile", compile)
+    replace(
+        forever, nn.Module, "compile", lambda module, *args, **options: compile(module, **options) and None
+    )
+
+
+def _skip_empty_saves(forever: ExitStack) -> None:
+    stock = torch.save
+
+    @functools.wraps(stock)
+    def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if not has_weightless(obj):
+            # Python's `open`, unlike torch's own, leaves a file that was there alone.
+            with open(f, "wb") if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
+                stock(obj, file, *args, **kwargs)
+
+    replace(forever, torch, "save", save)
+
+
+def _skip_safetensors(forever: ExitStack) -> None:
+    library: Any = sys.modules["safetensors.torch"]
+
+    def save_file(tensors: Any, filename: Any, metadata: Any = None) -> None:
+        if not has_weightless(tensors):
+            with open(filename, "wb") as file:
+                file.write(library.save(tensors, metadata))
+
+    replace(forever, library, "save_file", save_file)

@@ -1,0 +1,202 @@
+"""From what was read of a script, and the command's options, to the plan and its notes."""
+
+import functools
+import math
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from rematch.planner.answer import answer
+from rematch.planner.describe import describe
+from rematch.planner.loop import Loop
+from rematch.planner.measure.driver import StepDriver
+from rematch.planner.model.blocks import find_blocks
+from rematch.planner.notes import COMPILED
+from rematch.planner.precision import PRECISIONS, Dtypes
+from rematch.planner.predict.activations import KEEP_ALL
+from rematch.planner.request import Request
+from rematch.planner.result import NothingFits, Plan
+from rematch.planner.script import optimizers, wording
+from rematch.planner.script.models import live_models, tensors_of
+from rematch.planner.script.own_checkpoints import OwnCheckpoints, remove_wrappers
+from rematch.planner.script.ranks import MIXED
+from rematch.planner.script.reading import Reading, Seen
+from rematch.planner.script.step import ScriptLoss
+from rematch.planner.subject import Given, prepared
+from rematch.planner.trials import Trials
+
+_TRUE = {torch.float32: "32-true", torch.bfloat16: "bf16-true", torch.float16: "16-true"}
+
+
+def plan_script(reading: Reading, seen: Seen, options: dict[str, Any], name: str) -> Plan:
+    """The plan, whether or not it fits. It changes the script's objects, which never train afterwards."""
+    model, loss = reading.model, ScriptLoss(reading.loss)
+    wrapped = remove_wrappers(model)
+    own = OwnCheckpoints(find_blocks(model, options.get("blocks")).values(), probing=True)
+    own.switch_off(model)
+    own.note(wrapped | (own.blocks if seen.checkpoints_all else set()))
+    given = Given(model, reading.batch, loss, _loop(reading, seen), name)
+    if options.get("seq_len") and reading.seq_len is None:
+        raise ValueError(
+            "--seq-len needs a batch of token ids, and the script's has none: change its data instead"
+        )
+    with ExitStack() as undo:
+        own.install(undo)
+        _try_once(given, reading, seen)
+        own.probing, loss.is_planned = False, True
+        read = _options_read(reading, seen, loss, options)
+        request = Request(**read | options)
+        try:
+            plan = _answer(given, request)
+        except ValueError as error:
+            if options.get("micro_batch") or "failed on fake tensors" not in str(error):
+                raise
+            seen.assume(wording.one_size_only(reading, error))
+            request = replace(request, micro_batch=reading.micro_batch)
+            plan = _answer(given, request)
+        plan, comparison = _against_the_script(plan, given, request, reading, own, options)
+    notes = [
+        wording.what_was_read(reading, plan, read, options, own),
+        *wording.assumptions(reading, seen, options, given.loop),
+        *comparison,
+        *plan.notes,
+        *[COMPILED] * seen.compiled,
+        *wording.how_to_train(reading, plan, options),
+    ]
+    attention = seen.attention or plan.model.attention
+    return replace(plan, notes=tuple(notes), model=replace(plan.model, attention=attention))
+
+
+def _try_once(given: Given, reading: Reading, seen: Seen) -> None:
+    """A forward at the script's own size shows its autocast, and which of its checkpoints hold blocks."""
+    request = Request(gpu="A100", seq_len=reading.seq_len)
+    with prepared(given, request) as subject:
+        precision = PRECISIONS[seen.precision if seen.precision in PRECISIONS else "bf16-mixed"]
+        driver = StepDriver(
+            subject.model, {}, functools.partial(reading.batch, seq_len=reading.seq_len), given.loss, False
+        )
+        driver.record(reading.micro_batch, Dtypes(precision, False))
+
+
+def _answer(given: Given, request: Request) -> Plan:
+    try:
+        return answer(lambda _: given, request)
+    except NothingFits as refusal:
+        return refusal.plan
+
+
+def _options_read(reading: Reading, seen: Seen, loss: ScriptLoss, options: dict[str, Any]) -> dict[str, Any]:
+    devices = options.get("devices", seen.devices)
+    share = reading.micro_batch * reading.accumulation
+    if size := options.get("micro_batch"):  # one that does not divide the script's step rounds it up
+        share = math.ceil(share / size) * size
+    read: dict[str, Any] = {"devices": devices, "global_batch": share * devices, "seq_len": reading.seq_len}
+    read["precision"] = _precision(reading.model, seen, loss, options)
+    if "optimizer" not in options:
+        read["optimizer"] = _optimizer(reading.model, seen)
+    if seen.fused_loss:
+        read["loss"] = "fused"
+    if seen.no_sync is not None or reading.accumulation > 1:
+        read["no_sync"] = bool(seen.no_sync)
+    if "strategy" in options:
+        return read
+    strategy = seen.strategy
+    if isinstance(strategy, dict) and strategy.get("zero_optimization", {}).get("stage", 0) == 0:
+        strategy, seen.replicates = None, True
+    if devices == 1 and isinstance(strategy, str):
+        if strategy != "ddp":
+            seen.assume(f"One device, so the script's {strategy} shards nothing: give --devices.")
+    elif strategy is not None:
+        read |= {"strategy": strategy, "offload": tuple(seen.offload), "node_devices": seen.node_devices}
+        if seen.is_one_unit:
+            seen.assume(
+                "FSDP wraps each block apart. The script wraps only the whole model, which is gathered at once "
+                "and needs more than predicted: give FSDP a wrapping policy for the blocks."
+            )
+    elif devices > 1 and not options.get("offload"):
+        read["strategy"] = "ddp"
+        if not seen.replicates:
+            seen.assume(
+                "The script shows no strategy, so each device holds a whole copy (ddp): give --strategy."
+            )
+    return read
+
+
+def _precision(model: nn.Module, seen: Seen, loss: ScriptLoss, options: dict[str, Any]) -> str:
+    if seen.precision and (seen.precision != "32-true" or isinstance(seen.strategy, dict)):
+        return seen.precision
+    if loss.autocast:
+        return MIXED[loss.autocast]
+    dtypes = Counter(each.dtype for each in model.parameters() if each.is_floating_point())
+    if not dtypes.keys() <= _TRUE.keys():
+        raise ValueError(f"weights in {(dtypes.keys() - _TRUE.keys()).pop()} cannot be planned for")
+    if len(dtypes) == 1:
+        return _TRUE[next(iter(dtypes))]
+    # Only the mixed precisions leave each weight in its own dtype, as with float32 adapters on a 16-bit model.
+    loss.has_no_autocast = "precision" not in options
+    return MIXED[torch.float16 if torch.float16 in dtypes else torch.bfloat16]
+
+
+def _optimizer(model: nn.Module, seen: Seen) -> Any:
+    if found := optimizers.in_use(seen.optimizers, model):
+        return optimizers.maker(found, model)
+    if not seen.optimizer_name:
+        seen.assume(
+            "The script made no optimizer for this model, so plain SGD was planned: give --optimizer."
+        )
+    return seen.optimizer_name or "sgd"
+
+
+def _loop(reading: Reading, seen: Seen) -> Loop:
+    """Other models count with their gradients and two moments, if an optimizer has their weights."""
+    own = set(map(id, tensors_of([reading.model])))
+    others = [each for each in live_models() if not own >= set(map(id, each.parameters()))]
+    optimized = {id(p) for each in seen.optimizers for p in optimizers.parameters_of(each) if p.requires_grad}
+    held = sum(
+        each.nbytes * (4 if id(each) in optimized else 1)
+        for each in tensors_of(others)
+        if id(each) not in own
+    )
+    if held:
+        seen.assume(wording.other_models(others, held))
+    loose = reading.loose_bytes if torch.cuda.is_initialized() or not seen.on_gpu else 0
+    return Loop(held + loose + reading.waiting_bytes, reading.zeroing)
+
+
+def _against_the_script(
+    plan: Plan, given: Given, request: Request, reading: Reading, own: OwnCheckpoints, options: dict[str, Any]
+) -> tuple[Plan, list[str]]:
+    """Predict the script's own micro-batch and checkpointing. A loop that cannot accumulate keeps its size if it can."""
+    size = reading.micro_batch
+    if (request.global_batch or 0) % (size * request.devices) or plan.setup.longest:
+        return plan, []
+    keeps = (
+        not (reading.can_accumulate or options.keys() & {"micro_batch", "global_batch"})
+        and plan.micro_batch != size
+    )
+    request = replace(request, micro_batch=size, seq_len=plan.setup.seq_len)
+    with Trials(lambda _: given) as trials:
+        search = trials.search(request if keeps else replace(request, checkpointing="none"))
+        subject, prediction = trials.subject(request), search.prediction
+        if keeps and search.chosen.fits:
+            rows = {each.micro_batch: each for each in (*plan.candidates, search.chosen)}
+            stock = {(each.micro_batch, each.checkpointing): each for each in (*plan.stock, *search.stock)}
+            plan = replace(
+                describe(subject, request, search, False),
+                candidates=tuple(rows[each] for each in sorted(rows)),
+                stock=tuple(stock[each] for each in sorted(stock, key=lambda key: key[0])),
+            )
+
+        def predicted(recomputed: set[nn.Module]) -> Any:
+            blocks = subject.blocks.values()
+            choices = [
+                full if each in recomputed else KEEP_ALL
+                for each, full in zip(blocks, prediction.full, strict=True)
+            ]
+            return prediction.candidate(choices, request.limit)
+
+        return plan, [wording.comparison(plan, own, predicted(own.whole), predicted(own.whole | own.partly))]

@@ -1,0 +1,69 @@
+"""What is learned of a script: the settings seen on the way, and its first step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import nn
+
+from rematch._torch.following import Loaded
+from rematch.planner.loop import Zeroing
+from rematch.planner.model.steps import Loss
+from rematch.planner.result import Plan
+
+
+@dataclass
+class Seen:
+    """Each part of the follower writes here what it sees as the script sets itself up."""
+
+    on_gpu: bool  # whether the plan is for one
+    devices: int = 1
+    strategy: str | dict[str, Any] | None = None  # a name, or a DeepSpeed configuration
+    replicates: bool = False  # whether the framework would take DDP for several devices
+    is_one_unit: bool = False  # FSDP wraps the whole model at once
+    node_devices: int | None = None
+    offload: set[str] = field(default_factory=set)
+    no_sync: bool | None = None
+    precision: str | None = None  # as a framework's setting names it
+    accumulation: int | None = None  # as a framework's setting gives it
+    checkpoints_all: bool = False  # a setting would have checkpointed every block
+    compiled: bool = False
+    fused_loss: bool = False
+    attention: str | None = None  # the kind that SDPA stands in for
+    settings: Callable[[Plan], str] | None = None  # how a library that drives a plain loop gets a micro-batch
+    loaded: Loaded | None = None  # the latest batch
+    optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
+    optimizer_name: str | None = None  # where a configuration names it
+    assumed: dict[str, None] = field(default_factory=dict)
+
+    def assume(self, sentence: str) -> None:
+        self.assumed[sentence] = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A script's training step, in the form that the planner takes. `loss` runs the script's own code."""
+
+    framework: str
+    model: nn.Module
+    batch: Callable[..., Any]
+    loss: Loss
+    micro_batch: int
+    accumulation: int
+    seq_len: int | None
+    seq_len_from: str  # empty if all samples are alike
+    settings: Callable[[Plan], str]  # how to get the plan's micro-batch
+    zeroing: Zeroing = "before-forward"
+    loose_bytes: int = (
+        0  # real tensors besides the models' and the batch's, on the device that the script uses
+    )
+    waiting_bytes: int = 0  # batches that wait on the device
+    can_accumulate: bool = True
+
+
+class Ending(Protocol):
+    """Neither call returns to the script."""
+
+    def plan(self, read: Callable[[], Reading]) -> NoReturn: ...
+    def refuse(self, reason: Exception) -> NoReturn: ...

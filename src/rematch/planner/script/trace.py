@@ -1,0 +1,204 @@
+"""What a training loop does between a model's forward and `backward`, noted so that it can be done again."""
+
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from rematch.planner.script.structures import Place, Slot, places, rebuilt
+
+_RESHAPES = (torch.Tensor.view, torch.Tensor.reshape, torch.reshape)
+_DIVISIONS = ("div", "div_", "__truediv__", "__itruediv__", "true_divide")
+
+
+@dataclass
+class Action:
+    """One call: of a torch function, or of a module as a whole."""
+
+    function: Any
+    arguments: tuple[Any, Any]  # positional and by name, with a `Slot` for each tensor
+    reads: list[int]
+    results: dict[Place, int]
+    autocast: torch.dtype | None
+    grad: bool
+    shapes: tuple[torch.Size, torch.Size] | None  # before and after, if it reshapes
+    frees: list[int] = field(default_factory=list)  # what the script let go of before its next call
+
+
+class Trace(TorchFunctionMode):
+    """Numbers each tensor that it meets, and holds only those that it did not see made.
+
+    Calls inside a call are not noted. Autograd must save aliases while it is active: holding the script's own
+    tensors would hide when the script lets go of them.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.actions: list[Action] = []
+        self.given: dict[int, torch.Tensor] = {}  # the batch, the labels, and whatever else came from outside
+        self.is_noting = True
+        self._numbers: dict[int, int] = {}  # by the id of a live tensor
+        self._count = 0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.backward or function is torch.autograd.backward:
+            return function(*args, **(kwargs or {}))
+        return self.note(function, args, kwargs or {}, lambda: function(*args, **(kwargs or {})))
+
+    def note(self, function: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        if not self.is_noting:
+            return run()
+        autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+        self.is_noting = False
+        try:
+            result = run()
+            made = list(places(result))
+            if function is torch.Tensor.__setitem__:
+                made = [((), args[0])]
+            # The result of a factory or of `.grad` counts as given, should it be used.
+            if (
+                made
+                and any(places((args, kwargs)))
+                and getattr(function, "__self__", 0) is not torch.Tensor.grad
+            ):
+                arguments = rebuilt((args, kwargs), lambda each: Slot(self._number(each, made=False)))
+                reads = [slot.number for _, slot in places(arguments, Slot)]
+                results = {place: self._number(each, made=True) for place, each in made}
+                reshapes = function in _RESHAPES and result.dtype == args[0].dtype
+                shapes = (args[0].shape, result.shape) if reshapes else None
+                grad = torch.is_grad_enabled()
+                self.actions.append(Action(function, arguments, reads, results, autocast, grad, shapes))
+            return result
+        finally:
+            self.is_noting = True
+
+    def _number(self, tensor: torch.Tensor, made: bool) -> int:
+        if id(tensor) not in self._numbers:
+            self._numbers[id(tensor)], self._count = self._count, self._count + 1
+            if made:
+                weakref.finalize(tensor, self._freed, id(tensor))
+            else:
+                self.given[self._count - 1] = tensor
+        return self._numbers[id(tensor)]
+
+    def _freed(self, identity: int) -> None:
+        number = self._numbers.pop(identity)
+        if self.actions:
+            self.actions[-1].frees.append(number)
+
+    def finish(self, losses: list[torch.Tensor]) -> "Replay":
+        """All that led to the losses, and to what the script still holds of the same forward."""
+        self.is_noting = False
+        wanted = [self._number(each, made=False) for each in losses]
+        leading = _leading_to(self.actions, set(wanted))
+        start = next((each for each in leading if isinstance(each.function, nn.Module)), None)
+        if start is None:
+            raise ValueError("the loss of the first backward comes from no module's forward")
+        later = self.actions[next(at for at, each in enumerate(self.actions) if each is start) :]
+        held = set(self._numbers.values()) & {number for each in later for number in each.results.values()}
+        kept = {id(each) for each in _leading_to(self.actions, {*wanted, *held})}
+        actions: list[Action] = []
+        for each in self.actions:
+            if id(each) in kept:
+                actions.append(each)
+            elif actions:
+                actions[-1].frees += each.frees
+        read = {number for each in actions for number in each.reads}
+        self.actions = []
+        return Replay(actions, {n: tensor for n, tensor in self.given.items() if n in read}, wanted)
+
+
+def _leading_to(actions: list[Action], needed: set[int]) -> list[Action]:
+    found = []
+    for action in reversed(actions):
+        if not needed.isdisjoint(action.results.values()):
+            needed.update(action.reads)
+            found.append(action)
+    return found[::-1]
+
+
+class Replay:
+    """Does the noted calls again on other inputs, and lets go of each result when the script did."""
+
+    def __init__(self, actions: list[Action], given: dict[int, torch.Tensor], losses: list[int]) -> None:
+        self.actions, self.losses = actions, losses
+        self.inputs = given  # less the weights, once they are bound
+        self.weights: dict[int, Callable[[], torch.Tensor]] = {}
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [each.function for each in self.actions if isinstance(each.function, nn.Module)]
+
+    @property
+    def divisor(self) -> int:
+        """The whole number by which the loss was divided last, as gradient accumulation does; else 1."""
+        for action in reversed(self.actions):
+            if self.losses[0] in action.results.values():
+                last = action.arguments[0][-1]
+                divides = getattr(action.function, "__name__", "") in _DIVISIONS and type(last) is int
+                return max(last, 1) if divides else 1
+        return 1
+
+    def bind(self, models: list[nn.Module]) -> None:
+        """Look up the models' own tensors at each replay, since the planner lends them others."""
+        homes = {
+            id(tensor): (module, name)
+            for model in models
+            for module in model.modules()
+            for name, tensor in (
+                *module.named_parameters(recurse=False),
+                *module.named_buffers(recurse=False),
+            )
+        }
+        for number, tensor in list(self.inputs.items()):
+            if id(tensor) in homes:
+                self.weights[number] = functools.partial(getattr, *homes[id(self.inputs.pop(number))])
+
+    def run(self, inputs: dict[int, torch.Tensor], sizes: dict[int, int]) -> Any:
+        """`sizes` maps the script's numbers of samples and tokens to those of these inputs."""
+        values = inputs | {number: look_up() for number, look_up in self.weights.items()}
+        for dtype, actions in itertools.groupby(self.actions, lambda each: each.autocast):
+            with torch.autocast("cpu", dtype) if dtype else nullcontext():
+                for action in actions:
+                    self._do(action, values, sizes)
+        loss, *others = (values[each] for each in self.losses)
+        return sum((each.sum() for each in others), loss if loss.numel() == 1 else loss.sum()), values
+
+    def _do(self, action: Action, values: dict[int, torch.Tensor], sizes: dict[int, int]) -> None:
+        args, kwargs = rebuilt(action.arguments, lambda slot: values[slot.number], Slot)
+        if action.shapes is not None:
+            args, kwargs = (args[0], _reshaped(*action.shapes, args[0].shape, sizes)), {}
+        with torch.set_grad_enabled(action.grad):
+            result = dict(places(action.function(*args, **kwargs)))
+        values.update({number: result[place] for place, number in action.results.items() if place in result})
+        for number in action.frees:
+            values.pop(number, None)
+
+
+def _reshaped(before: torch.Size, after: torch.Size, now: torch.Size, sizes: dict[int, int]) -> list[int]:
+    """The shape that stands to `now` as `after` does to `before`. Scripts spell shapes out, as in `view(B * T, V)`."""
+    shape, source, target = list(after), 0, 0
+    while source < len(before) and target < len(after):
+        first, start = source, target
+        source, target = source + 1, target + 1
+        while (taken := math.prod(before[first:source])) != (given := math.prod(after[start:target])):
+            source, target = (source + 1, target) if taken < given else (source, target + 1)
+        wanted = math.prod(now[first:source])
+        if wanted != taken:
+            mapped = [sizes.get(each, each) for each in after[start:target]]
+            rest = math.prod(after[start + 1 : target])
+            shape[start:target] = (
+                mapped if math.prod(mapped) == wanted else [wanted // rest, *after[start + 1 : target]]
+            )
+    if math.prod(shape) != math.prod(now):  # a dimension of 1 that has grown was matched with another's
+        shape = list(after)
+        shape[0] = -1
+    return shape

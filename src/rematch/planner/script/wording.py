@@ -1,0 +1,121 @@
+"""What a plan says about its script: what was read, what was assumed, how it compares and what to set."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from rematch.planner.display.text import size
+from rematch.planner.loop import Loop
+from rematch.planner.records import Candidate
+from rematch.planner.result import Plan
+from rematch.planner.script.own_checkpoints import OwnCheckpoints
+from rematch.planner.script.reading import Reading, Seen
+
+# Options that change the job itself, which `run --plan` does not do for the script.
+_OF_THE_JOB = (
+    *("seq_len", "precision", "optimizer", "strategy", "lora", "lora_targets", "quantize", "loss", "no_sync"),
+)
+_ZEROING = {
+    "before-forward": "",
+    "after-forward": "; gradients are cleared only after the forward",
+    "in-place": "; gradients are zeroed in place, and never freed",
+}
+
+
+def what_was_read(
+    reading: Reading, plan: Plan, read: dict[str, Any], options: dict[str, Any], own: OwnCheckpoints
+) -> str:
+    total = sum(each.numel() for each in reading.model.parameters() if each.requires_grad)
+    parts = [f"{type(reading.model).__name__} with {total:,} trainable parameters"]
+    parts += [f"micro-batch {reading.micro_batch}, {_accumulated(reading.accumulation)}"]
+    if reading.seq_len:
+        parts += [
+            f"{reading.seq_len:,} tokens a sample{reading.seq_len_from and f', {reading.seq_len_from}'}"
+        ]
+    parts += [read["precision"]]
+    parts += [plan.setup.optimizer] if "optimizer" not in options else []
+    parts += [f"{plan.model.attention} attention"] if plan.model.attention else []
+    parts += [plan.setup.strategy] if read.get("strategy") else []
+    parts += ["its own loss", _own_checkpointing(own)]
+    overridden = [
+        name for name in options if read.get(name) not in (None, options[name]) or name == "optimizer"
+    ]
+    given = f" {_flags(overridden)} replaced what was read." if overridden else ""
+    return (
+        f"Read from the script ({reading.framework}): {'; '.join(parts)}{_ZEROING[reading.zeroing]}.{given}"
+    )
+
+
+def assumptions(reading: Reading, seen: Seen, options: dict[str, Any], loop: Loop) -> Iterator[str]:
+    sentences = list(seen.assumed)
+    if seen.on_gpu and not torch.cuda.is_available():
+        sentences.append("The script does the same on a GPU: it found none here.")
+        if reading.loose_bytes > 64 << 20:
+            sentences.append(
+                f"Its {size(reading.loose_bytes)} of other tensors, such as data, stay in main memory."
+            )
+    if not reading.seq_len_from:
+        sentences.append("No later batch is larger than the first.")
+    sentences.append("Evaluation needs less memory than training.")
+    yield f"Assumed: {' '.join(sentences)}"
+
+
+def other_models(models: list[nn.Module], held: int) -> str:
+    names = ", ".join(dict.fromkeys(type(each).__name__ for each in models[:3]))
+    return f"The script's other modules ({names}) stay whole on each device, where they hold {size(held)}."
+
+
+def one_size_only(reading: Reading, error: Exception) -> str:
+    where = re.search(r" at (\S+:\d+): ", str(error))
+    return (
+        f"The step works only at micro-batch {reading.micro_batch}: at another it failed"
+        f"{f' at {where[1]}' if where else ''}. To try one, change it in the script and plan again."
+    )
+
+
+def comparison(plan: Plan, own: OwnCheckpoints, least: Candidate, most: Candidate) -> str:
+    """`least` and `most` recompute the least and the most that the script's checkpointing can."""
+    peak = size(least.peak_bytes)
+    if most.peak_bytes != least.peak_bytes:
+        peak = f"between {size(most.peak_bytes)} and {peak}"
+    start = (
+        f"The script's own setting (micro-batch {least.micro_batch}, {_own_checkpointing(own)}) needs {peak}"
+    )
+    if not (least.fits or most.fits):
+        return f"{start}, which does not fit."
+    if not plan.chosen.fits:
+        return f"{start}."
+    gains = sorted({round(100 * (each.step_seconds / plan.step_seconds - 1)) for each in (least, most)})
+    amounts = " to ".join(f"{abs(each)}% {'faster' if each >= 0 else 'slower'}" for each in gains)
+    return f"{start}. The plan is predicted to be {'as fast' if gains == [0] else amounts}."
+
+
+def how_to_train(reading: Reading, plan: Plan, options: dict[str, Any]) -> Iterator[str]:
+    if not plan.chosen.fits:
+        return
+    is_same = (plan.micro_batch, plan.accumulation) == (reading.micro_batch, reading.accumulation)
+    yield f"For this micro-batch, {reading.settings(plan)}{', as the script does' * is_same}."
+    changed = [name for name in _OF_THE_JOB if name in options]
+    if set(options.get("offload", ())) - {"inputs"}:
+        changed.append("offload")
+    if changed:
+        yield f"`rematch run --plan` sets only the checkpointing: the script itself must match {_flags(changed)}."
+
+
+def _own_checkpointing(own: OwnCheckpoints) -> str:
+    if parts := own.partly - own.whole:
+        return f"checkpoints inside {len(parts)} of {len(own.blocks)} blocks"
+    return f"{len(own.whole)} of {len(own.blocks)} blocks checkpointed" if own.whole else "no checkpointing"
+
+
+def _accumulated(times: int) -> str:
+    return f"accumulated {times} times" if times > 1 else "no accumulation"
+
+
+def _flags(names: list[str]) -> str:
+    return ", ".join(
+        "--sync-every-batch" if each == "no_sync" else f"--{each.replace('_', '-')}" for each in names
+    )
