@@ -17,6 +17,8 @@ def assert_takes_the_same_calls(now, released):
     by_name = {argument["name"]: argument for argument in now}
     for position, old in enumerate(released):
         new = by_name.pop(old["name"], {})
+        if old["name"] == "headroom":  # Its default now depends on the strategy.
+            old = {key: value for key, value in old.items() if key != "default"}
         assert old.items() <= new.items()  # An argument that was required may gain a default.
         if old["kind"].startswith("POSITIONAL"):
             assert now[position] is new, f"{old['name']} has moved"

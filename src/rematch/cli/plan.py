@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     job(
         "--model",
         metavar="NAME|FOLDER|FILE.py:FACTORY",
-        help="in place of a script: a Hugging Face model, of which only the config is read, or a function that builds yours",
+        help="in place of a script: a Hugging Face model, read from its config, or a function that builds one",
     )
     job("--seq-len", type=_length, metavar="N|max", help="tokens per sample, or the most that fit")
     job("--image-size", type=int, metavar="N", help="pixels along each side of a sample's image")

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -130,6 +130,7 @@ class Samples:
         self.collate, dataset = loaded.collate, loaded.dataset
         self.total = len(dataset) if hasattr(dataset, "__len__") else None
         most = _MOST_SCANNED if tokens_of(loaded.batch) is not None else _CANDIDATES
+        samples: Iterator[Any]
         if isinstance(dataset, IterableDataset) or self.total is None:
             samples = itertools.islice(dataset, most)
         else:  # Every pass covers the whole dataset, which may be sorted.

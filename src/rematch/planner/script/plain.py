@@ -46,7 +46,7 @@ class PlainLoop:
         self.replay: Replay | None = None
         self.backwards = self.depth = 0
         self.zeroing: Zeroing = "before-forward"
-        self._marked: list[torch.Tensor] = []  # weights with a gradient, whose going shows `zero_grad`
+        self._marked: list[nn.Parameter] = []  # weights with a gradient, whose going shows `zero_grad`
         self._first_inputs: dict[nn.Module, Any] = {}
         self._outputs: dict[Any, Any] = {}
         self._checkpointed: list[Any] = []

@@ -15,7 +15,6 @@ from rematch.planner.describe import describe
 from rematch.planner.loop import Loop
 from rematch.planner.measure.driver import StepDriver
 from rematch.planner.model.blocks import find_blocks
-from rematch.planner.notes import COMPILED
 from rematch.planner.precision import PRECISIONS, Dtypes
 from rematch.planner.predict.activations import KEEP_ALL
 from rematch.planner.request import Request
@@ -26,7 +25,7 @@ from rematch.planner.script.own_checkpoints import OwnCheckpoints, remove_wrappe
 from rematch.planner.script.ranks import MIXED
 from rematch.planner.script.reading import Reading, Seen
 from rematch.planner.script.step import ScriptLoss
-from rematch.planner.subject import Given, prepared
+from rematch.planner.subject import COMPILED, Given, prepared
 from rematch.planner.trials import Trials
 
 _TRUE = {torch.float32: "32-true", torch.bfloat16: "bf16-true", torch.float16: "16-true"}
@@ -46,7 +45,7 @@ def plan_script(reading: Reading, seen: Seen, options: dict[str, Any], name: str
         )
     with ExitStack() as undo:
         own.install(undo)
-        _try_once(given, reading, seen)
+        _try_once(given, loss, reading, seen)
         own.probing, loss.is_planned = False, True
         read = _options_read(reading, seen, loss, options)
         request = Request(**read | options)
@@ -71,13 +70,13 @@ def plan_script(reading: Reading, seen: Seen, options: dict[str, Any], name: str
     return replace(plan, notes=tuple(notes), model=replace(plan.model, attention=attention))
 
 
-def _try_once(given: Given, reading: Reading, seen: Seen) -> None:
+def _try_once(given: Given, loss: ScriptLoss, reading: Reading, seen: Seen) -> None:
     """A forward at the script's own size shows its autocast, and which of its checkpoints hold blocks."""
     request = Request(gpu="A100", seq_len=reading.seq_len)
     with prepared(given, request) as subject:
         precision = PRECISIONS[seen.precision if seen.precision in PRECISIONS else "bf16-mixed"]
         driver = StepDriver(
-            subject.model, {}, functools.partial(reading.batch, seq_len=reading.seq_len), given.loss, False
+            subject.model, {}, functools.partial(reading.batch, seq_len=reading.seq_len), loss, False
         )
         driver.record(reading.micro_batch, Dtypes(precision, False))
 
@@ -170,7 +169,7 @@ def _loop(reading: Reading, seen: Seen) -> Loop:
 def _against_the_script(
     plan: Plan, given: Given, request: Request, reading: Reading, own: OwnCheckpoints, options: dict[str, Any]
 ) -> tuple[Plan, list[str]]:
-    """Predict the script's own micro-batch and checkpointing. A loop that cannot accumulate keeps its size if it can."""
+    """Predict the script's own setting. A loop that cannot accumulate keeps its micro-batch, if that fits."""
     size = reading.micro_batch
     if (request.global_batch or 0) % (size * request.devices) or plan.setup.longest:
         return plan, []

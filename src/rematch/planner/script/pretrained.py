@@ -130,7 +130,7 @@ def _load(seen: Seen, kind: Any, name: Any, args: Any, options: dict[str, Any]) 
     config.name_or_path = name
     with torch.device("meta"):
         model = kind._from_config(config, **options, **{"dtype" if _is_version_5() else "torch_dtype": dtype})
-        untie_as_loaded(model, saved)
+        untie_as_loaded(model, saved, Path(name) if name and Path(name).is_dir() else None)
     for path, module in model.named_modules():
         strict, loose = (getattr(model, f"_keep_in_fp32_modules{end}", None) or () for end in ("_strict", ""))
         if set(path.split(".")) & {*strict, *(loose if dtype == torch.float16 else ())}:

@@ -172,7 +172,8 @@ def _follow_fsdp(undo: ExitStack, seen: Seen) -> None:
         def set_requires_gradient_sync(syncs: bool, **_: Any) -> None:
             seen.no_sync = seen.no_sync or not syncs
 
-        for each in module if isinstance(module, list) else [module]:
+        modules: list[nn.Module] = module if isinstance(module, list) else [module]
+        for each in modules:
             vars(each).update(dict.fromkeys(_FSDP2_SWITCHES, lambda *args, **kwargs: None))
             vars(each)["set_requires_gradient_sync"] = set_requires_gradient_sync
         return module
@@ -193,7 +194,7 @@ def follow_deepspeed(undo: ExitStack, seen: Seen, ending: Ending) -> None:
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
         config = given.get("config") or given.get("config_params") or given["args"].deepspeed_config
         config, seen.devices = read_deepspeed(seen, config), _world(seen)
-        total, steps = config.get("train_batch_size"), config.get("gradient_accumulation_steps")
+        total, steps = config.get("train_batch_size", 0), config.get("gradient_accumulation_steps")
         size = config.get("train_micro_batch_size_per_gpu") or total // (seen.devices * (steps or 1))
         seen.accumulation = steps or (total // (seen.devices * size) if total else 1)
         seen.settings = lambda plan: (
