@@ -75,7 +75,8 @@ def test_the_table_marks_the_choice_and_the_json_is_the_plan(run):
     plan = Plan.load("plan.json")
     assert status == 0 and output.strip() == str(plan)
     assert re.findall(r"^(.) +(\d+) +\d+ .*%", output, re.MULTILINE) == [(" ", "1"), (" ", "2"), ("*", "4")]
-    assert f"{4 * 128 / plan.step_seconds:,.0f} tokens/s" in output
+    speed = re.search(r"about ([\d,]+) tokens/s", output)[1]
+    assert int(speed.replace(",", "")) == pytest.approx(4 * 128 / plan.step_seconds, rel=0.01)
     assert [block.name for block in plan.blocks] == ["1", "2"]
 
 

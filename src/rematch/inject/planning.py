@@ -21,7 +21,7 @@ from rematch._support.session import ANSWER, FAILURE, TORCH_IMPORTED, Session, l
 from rematch.inject.untouched import Untouched
 
 if TYPE_CHECKING:
-    from rematch.planner.script.reading import Reading
+    from rematch.planner.script.reading import ScriptJob
 
 _LIBRARIES = (
     *(f"transformers.{name}" for name in ("modeling_utils", "generation.utils", "training_args", "trainer")),
@@ -78,7 +78,7 @@ class Planning:
         importlib.import_module("torch")
         self.followers[name]()
 
-    def plan(self, read: Callable[[], Reading]) -> NoReturn:
+    def plan(self, read: Callable[[], ScriptJob]) -> NoReturn:
         from rematch.planner.script.ranks import PLANNING
 
         processes.ignore_signals()
@@ -95,7 +95,7 @@ class Planning:
         self.session.leave(ANSWER, {"error": f"{_line(traceback.extract_stack())}{reason}"})
         self._wait()
 
-    def _plan(self, read: Callable[[], Reading]) -> None:
+    def _plan(self, read: Callable[[], ScriptJob]) -> None:
         gc.set_threshold(200_000)  # Traces make millions of objects, and next to no garbage.
         try:
             from rematch.planner.display.html import render

@@ -16,7 +16,7 @@ from rematch.planner.result import Plan
 from rematch.planner.script import batches
 from rematch.planner.script.models import live_models, loose_storages
 from rematch.planner.script.ranks import MIXED, read_deepspeed, read_fsdp
-from rematch.planner.script.reading import Ending, Reading, Seen
+from rematch.planner.script.reading import Ending, ScriptJob, Seen
 from rematch.planner.script.structures import places
 
 _SHORT_PRECISIONS = {"16": "16-mixed", "bf16": "bf16-mixed", "32": "32-true"}
@@ -126,7 +126,7 @@ def _read_strategy(seen: Seen, strategy: Any) -> None:
         seen.strategy = "fsdp2"
 
 
-def _read(seen: Seen, trainer: Any, first: Any, more: tuple[Any, ...]) -> Reading:
+def _read(seen: Seen, trainer: Any, first: Any, more: tuple[Any, ...]) -> ScriptJob:
     model, loaded = trainer.lightning_module, seen.loaded
     batch, extent, whence = batches.batch_function(loaded, first, loaded and loaded.size)
     seen.no_sync = True
@@ -149,7 +149,7 @@ def _read(seen: Seen, trainer: Any, first: Any, more: tuple[Any, ...]) -> Readin
     own = {each.untyped_storage().data_ptr() for _, each in places((first, loaded and loaded.batch))}
     loose = sum(size for address, size in loose_storages(live_models()).items() if address not in own)
     steps = trainer.accumulate_grad_batches
-    return Reading(
+    return ScriptJob(
         "Lightning",
         model,
         batch,

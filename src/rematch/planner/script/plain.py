@@ -26,9 +26,9 @@ from rematch.planner.result import Plan
 from rematch.planner.script import batches
 from rematch.planner.script.models import holding, is_trained, live_models, loose_storages, size_of
 from rematch.planner.script.optimizers import parameters_of
-from rematch.planner.script.reading import Ending, Reading, Seen
+from rematch.planner.script.reading import Ending, ScriptJob, Seen
 from rematch.planner.script.structures import Slot, places, rebuilt
-from rematch.planner.script.trace import Replay, Trace
+from rematch.planner.script.trace import Trace, TracedStep
 from rematch.planner.script.weightless import FAKES, weightless
 
 _LARGEST_RUN = 1 << 22  # parameters of a model that is really run before training, as in a first evaluation
@@ -43,7 +43,7 @@ class PlainLoop:
         self.seen, self.ending, self.on_made_up = seen, ending, on_made_up
         self.is_active = True  # until a framework takes over
         self.trace: Trace | None = None
-        self.replay: Replay | None = None
+        self.replay: TracedStep | None = None
         self.backwards = self.depth = 0
         self.zeroing: Zeroing = "before-forward"
         self._marked: list[nn.Parameter] = []  # weights with a gradient, whose going shows `zero_grad`
@@ -190,7 +190,7 @@ class PlainLoop:
     def _end(self, accumulation: int, optimizer: Any = None) -> NoReturn:
         self.ending.plan(lambda: self._read(accumulation, optimizer))
 
-    def _read(self, accumulation: int, optimizer: Any) -> Reading:
+    def _read(self, accumulation: int, optimizer: Any) -> ScriptJob:
         replay, seen = self.replay, self.seen
         assert replay is not None
         models = live_models()
@@ -241,7 +241,7 @@ class PlainLoop:
             for each in replay.inputs.values()
             if not is_fake(each) and each.untyped_storage().nbytes() <= 2 * each.nbytes
         }
-        return Reading(
+        return ScriptJob(
             "a plain loop",
             model,
             batches.planner_batches(make),

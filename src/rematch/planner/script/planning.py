@@ -23,7 +23,7 @@ from rematch.planner.script import optimizers, wording
 from rematch.planner.script.models import live_models, tensors_of
 from rematch.planner.script.own_checkpoints import OwnCheckpoints, remove_wrappers
 from rematch.planner.script.ranks import MIXED
-from rematch.planner.script.reading import Reading, Seen
+from rematch.planner.script.reading import ScriptJob, Seen
 from rematch.planner.script.step import ScriptLoss
 from rematch.planner.subject import COMPILED, Given, prepared
 from rematch.planner.trials import Trials
@@ -31,54 +31,52 @@ from rematch.planner.trials import Trials
 _TRUE = {torch.float32: "32-true", torch.bfloat16: "bf16-true", torch.float16: "16-true"}
 
 
-def plan_script(reading: Reading, seen: Seen, options: dict[str, Any], name: str) -> Plan:
+def plan_script(job: ScriptJob, seen: Seen, options: dict[str, Any], name: str) -> Plan:
     """The plan, whether or not it fits. It changes the script's objects, which never train afterwards."""
-    model, loss = reading.model, ScriptLoss(reading.loss)
+    model, loss = job.model, ScriptLoss(job.loss)
     wrapped = remove_wrappers(model)
     own = OwnCheckpoints(find_blocks(model, options.get("blocks")).values(), probing=True)
     own.switch_off(model)
     own.note(wrapped | (own.blocks if seen.checkpoints_all else set()))
-    given = Given(model, reading.batch, loss, _loop(reading, seen), name)
-    if options.get("seq_len") and reading.seq_len is None:
+    given = Given(model, job.batch, loss, _loop(job, seen), name)
+    if options.get("seq_len") and job.seq_len is None:
         raise ValueError(
             "--seq-len needs a batch of token ids, and the script's has none: change its data instead"
         )
     with ExitStack() as undo:
         own.install(undo)
-        _try_once(given, loss, reading, seen)
+        _try_once(given, loss, job, seen)
         own.probing, loss.is_planned = False, True
-        read = _options_read(reading, seen, loss, options)
+        read = _options_read(job, seen, loss, options)
         request = Request(**read | options)
         try:
             plan = _answer(given, request)
         except ValueError as error:
             if options.get("micro_batch") or "failed on fake tensors" not in str(error):
                 raise
-            seen.assume(wording.one_size_only(reading, error))
-            request = replace(request, micro_batch=reading.micro_batch)
+            seen.assume(wording.one_size_only(job, error))
+            request = replace(request, micro_batch=job.micro_batch)
             plan = _answer(given, request)
-        plan, comparison = _against_the_script(plan, given, request, reading, own, options)
+        plan, comparison = _against_the_script(plan, given, request, job, own, options)
     notes = [
-        wording.what_was_read(reading, plan, read, options, own),
-        *wording.assumptions(reading, seen, options, given.loop),
+        wording.what_was_read(job, plan, read, options, own),
+        *wording.assumptions(job, seen, options, given.loop),
         *comparison,
         *plan.notes,
         *[COMPILED] * seen.compiled,
-        *wording.how_to_train(reading, plan, options),
+        *wording.how_to_train(job, plan, options),
     ]
     attention = seen.attention or plan.model.attention
     return replace(plan, notes=tuple(notes), model=replace(plan.model, attention=attention))
 
 
-def _try_once(given: Given, loss: ScriptLoss, reading: Reading, seen: Seen) -> None:
+def _try_once(given: Given, loss: ScriptLoss, job: ScriptJob, seen: Seen) -> None:
     """A forward at the script's own size shows its autocast, and which of its checkpoints hold blocks."""
-    request = Request(gpu="A100", seq_len=reading.seq_len)
+    request = Request(gpu="A100", seq_len=job.seq_len)
     with prepared(given, request) as subject:
         precision = PRECISIONS[seen.precision if seen.precision in PRECISIONS else "bf16-mixed"]
-        driver = StepDriver(
-            subject.model, {}, functools.partial(reading.batch, seq_len=reading.seq_len), loss, False
-        )
-        driver.record(reading.micro_batch, Dtypes(precision, False))
+        driver = StepDriver(subject.model, {}, functools.partial(job.batch, seq_len=job.seq_len), loss, False)
+        driver.record(job.micro_batch, Dtypes(precision, False))
 
 
 def _answer(given: Given, request: Request) -> Plan:
@@ -88,18 +86,18 @@ def _answer(given: Given, request: Request) -> Plan:
         return refusal.plan
 
 
-def _options_read(reading: Reading, seen: Seen, loss: ScriptLoss, options: dict[str, Any]) -> dict[str, Any]:
+def _options_read(job: ScriptJob, seen: Seen, loss: ScriptLoss, options: dict[str, Any]) -> dict[str, Any]:
     devices = options.get("devices", seen.devices)
-    share = reading.micro_batch * reading.accumulation
+    share = job.micro_batch * job.accumulation
     if size := options.get("micro_batch"):  # one that does not divide the script's step rounds it up
         share = math.ceil(share / size) * size
-    read: dict[str, Any] = {"devices": devices, "global_batch": share * devices, "seq_len": reading.seq_len}
-    read["precision"] = _precision(reading.model, seen, loss, options)
+    read: dict[str, Any] = {"devices": devices, "global_batch": share * devices, "seq_len": job.seq_len}
+    read["precision"] = _precision(job.model, seen, loss, options)
     if "optimizer" not in options:
-        read["optimizer"] = _optimizer(reading.model, seen)
+        read["optimizer"] = _optimizer(job.model, seen)
     if seen.fused_loss:
         read["loss"] = "fused"
-    if seen.no_sync is not None or reading.accumulation > 1:
+    if seen.no_sync is not None or job.accumulation > 1:
         read["no_sync"] = bool(seen.no_sync)
     if "strategy" in options:
         return read
@@ -150,9 +148,9 @@ def _optimizer(model: nn.Module, seen: Seen) -> Any:
     return seen.optimizer_name or "sgd"
 
 
-def _loop(reading: Reading, seen: Seen) -> Loop:
+def _loop(job: ScriptJob, seen: Seen) -> Loop:
     """Other models count with their gradients and two moments, if an optimizer has their weights."""
-    own = set(map(id, tensors_of([reading.model])))
+    own = set(map(id, tensors_of([job.model])))
     others = [each for each in live_models() if not own >= set(map(id, each.parameters()))]
     optimized = {id(p) for each in seen.optimizers for p in optimizers.parameters_of(each) if p.requires_grad}
     held = sum(
@@ -162,19 +160,19 @@ def _loop(reading: Reading, seen: Seen) -> Loop:
     )
     if held:
         seen.assume(wording.other_models(others, held))
-    loose = reading.loose_bytes if torch.cuda.is_initialized() or not seen.on_gpu else 0
-    return Loop(held + loose + reading.waiting_bytes, reading.zeroing)
+    loose = job.loose_bytes if torch.cuda.is_initialized() or not seen.on_gpu else 0
+    return Loop(held + loose + job.waiting_bytes, job.zeroing)
 
 
 def _against_the_script(
-    plan: Plan, given: Given, request: Request, reading: Reading, own: OwnCheckpoints, options: dict[str, Any]
+    plan: Plan, given: Given, request: Request, job: ScriptJob, own: OwnCheckpoints, options: dict[str, Any]
 ) -> tuple[Plan, list[str]]:
     """Predict the script's own setting. A loop that cannot accumulate keeps its micro-batch, if that fits."""
-    size = reading.micro_batch
+    size = job.micro_batch
     if (request.global_batch or 0) % (size * request.devices) or plan.setup.longest:
         return plan, []
     keeps = (
-        not (reading.can_accumulate or options.keys() & {"micro_batch", "global_batch"})
+        not (job.can_accumulate or options.keys() & {"micro_batch", "global_batch"})
         and plan.micro_batch != size
     )
     request = replace(request, micro_batch=size, seq_len=plan.setup.seq_len)

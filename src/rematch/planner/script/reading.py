@@ -42,7 +42,7 @@ class Seen:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ScriptJob:
     """A script's training step, in the form that the planner takes. `loss` runs the script's own code."""
 
     framework: str
@@ -65,5 +65,5 @@ class Reading:
 class Ending(Protocol):
     """Neither call returns to the script."""
 
-    def plan(self, read: Callable[[], Reading]) -> NoReturn: ...
+    def plan(self, read: Callable[[], ScriptJob]) -> NoReturn: ...
     def refuse(self, reason: Exception) -> NoReturn: ...

@@ -94,7 +94,7 @@ class Trace(TorchFunctionMode):
         if self.actions:
             self.actions[-1].frees.append(number)
 
-    def finish(self, losses: list[torch.Tensor]) -> "Replay":
+    def finish(self, losses: list[torch.Tensor]) -> "TracedStep":
         """All that led to the losses, and to what the script still holds of the same forward."""
         self.is_noting = False
         wanted = [self._number(each, made=False) for each in losses]
@@ -113,7 +113,7 @@ class Trace(TorchFunctionMode):
                 actions[-1].frees += each.frees
         read = {number for each in actions for number in each.reads}
         self.actions = []
-        return Replay(actions, {n: tensor for n, tensor in self.given.items() if n in read}, wanted)
+        return TracedStep(actions, {n: tensor for n, tensor in self.given.items() if n in read}, wanted)
 
 
 def _leading_to(actions: list[Action], needed: set[int]) -> list[Action]:
@@ -125,7 +125,7 @@ def _leading_to(actions: list[Action], needed: set[int]) -> list[Action]:
     return found[::-1]
 
 
-class Replay:
+class TracedStep:
     """Does the noted calls again on other inputs, and lets go of each result when the script did."""
 
     def __init__(self, actions: list[Action], given: dict[int, torch.Tensor], losses: list[int]) -> None:

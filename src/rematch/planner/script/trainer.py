@@ -19,7 +19,7 @@ from rematch.planner.result import Plan
 from rematch.planner.script import batches
 from rematch.planner.script.models import live_models, loose_storages
 from rematch.planner.script.ranks import read_deepspeed, read_fsdp
-from rematch.planner.script.reading import Ending, Reading, Seen
+from rematch.planner.script.reading import Ending, ScriptJob, Seen
 from rematch.planner.script.structures import places
 
 _PRECISIONS = {"bf16": "bf16-mixed", "fp16": "16-mixed"}
@@ -183,7 +183,7 @@ def follow_trainer(undo: ExitStack, seen: Seen, ending: Ending) -> None:
         replace(undo, kind, name, lambda *args, **kwargs: None)
 
 
-def _read(seen: Seen, trainer: Any, first: Any) -> Reading:
+def _read(seen: Seen, trainer: Any, first: Any) -> ScriptJob:
     args, model = trainer.args, trainer.model
     if first is None:
         raise ValueError("the trainer's dataset gives no batch")
@@ -248,7 +248,7 @@ def _read(seen: Seen, trainer: Any, first: Any) -> Reading:
     # The Trainer fetches all of a step's batches first, and its loader one more.
     waiting = steps * sum(each.nbytes for _, each in places(first))
     name = type(trainer).__name__
-    return Reading(
+    return ScriptJob(
         name,
         model,
         batch,

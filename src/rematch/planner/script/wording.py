@@ -12,7 +12,7 @@ from rematch.planner.loop import Loop
 from rematch.planner.records import Candidate
 from rematch.planner.result import Plan
 from rematch.planner.script.own_checkpoints import OwnCheckpoints
-from rematch.planner.script.reading import Reading, Seen
+from rematch.planner.script.reading import ScriptJob, Seen
 
 # Options that change the job itself, which `run --plan` does not do for the script.
 _OF_THE_JOB = (
@@ -26,15 +26,13 @@ _ZEROING = {
 
 
 def what_was_read(
-    reading: Reading, plan: Plan, read: dict[str, Any], options: dict[str, Any], own: OwnCheckpoints
+    job: ScriptJob, plan: Plan, read: dict[str, Any], options: dict[str, Any], own: OwnCheckpoints
 ) -> str:
-    total = sum(each.numel() for each in reading.model.parameters() if each.requires_grad)
-    parts = [f"{type(reading.model).__name__} with {total:,} trainable parameters"]
-    parts += [f"micro-batch {reading.micro_batch}, {_accumulated(reading.accumulation)}"]
-    if reading.seq_len:
-        parts += [
-            f"{reading.seq_len:,} tokens a sample{reading.seq_len_from and f', {reading.seq_len_from}'}"
-        ]
+    total = sum(each.numel() for each in job.model.parameters() if each.requires_grad)
+    parts = [f"{type(job.model).__name__} with {total:,} trainable parameters"]
+    parts += [f"micro-batch {job.micro_batch}, {_accumulated(job.accumulation)}"]
+    if job.seq_len:
+        parts += [f"{job.seq_len:,} tokens a sample{job.seq_len_from and f', {job.seq_len_from}'}"]
     parts += [read["precision"]]
     parts += [plan.setup.optimizer] if "optimizer" not in options else []
     parts += [f"{plan.model.attention} attention"] if plan.model.attention else []
@@ -44,20 +42,18 @@ def what_was_read(
         name for name in options if read.get(name) not in (None, options[name]) or name == "optimizer"
     ]
     given = f" {_flags(overridden)} replaced what was read." if overridden else ""
-    return (
-        f"Read from the script ({reading.framework}): {'; '.join(parts)}{_ZEROING[reading.zeroing]}.{given}"
-    )
+    return f"Read from the script ({job.framework}): {'; '.join(parts)}{_ZEROING[job.zeroing]}.{given}"
 
 
-def assumptions(reading: Reading, seen: Seen, options: dict[str, Any], loop: Loop) -> Iterator[str]:
+def assumptions(job: ScriptJob, seen: Seen, options: dict[str, Any], loop: Loop) -> Iterator[str]:
     sentences = list(seen.assumed)
     if seen.on_gpu and not torch.cuda.is_available():
         sentences.append("The script does the same on a GPU: it found none here.")
-        if reading.loose_bytes > 64 << 20:
+        if job.loose_bytes > 64 << 20:
             sentences.append(
-                f"Its {size(reading.loose_bytes)} of other tensors, such as data, stay in main memory."
+                f"Its {size(job.loose_bytes)} of other tensors, such as data, stay in main memory."
             )
-    if not reading.seq_len_from:
+    if not job.seq_len_from:
         sentences.append("No later batch is larger than the first.")
     sentences.append("Evaluation needs less memory than training.")
     yield f"Assumed: {' '.join(sentences)}"
@@ -68,10 +64,10 @@ def other_models(models: list[nn.Module], held: int) -> str:
     return f"The script's other modules ({names}) stay whole on each device, where they hold {size(held)}."
 
 
-def one_size_only(reading: Reading, error: Exception) -> str:
+def one_size_only(job: ScriptJob, error: Exception) -> str:
     where = re.search(r" at (\S+:\d+): ", str(error))
     return (
-        f"The step works only at micro-batch {reading.micro_batch}: at another it failed"
+        f"The step works only at micro-batch {job.micro_batch}: at another it failed"
         f"{f' at {where[1]}' if where else ''}. To try one, change it in the script and plan again."
     )
 
@@ -93,11 +89,11 @@ def comparison(plan: Plan, own: OwnCheckpoints, least: Candidate, most: Candidat
     return f"{start}. The plan is predicted to be {'as fast' if gains == [0] else amounts}."
 
 
-def how_to_train(reading: Reading, plan: Plan, options: dict[str, Any]) -> Iterator[str]:
+def how_to_train(job: ScriptJob, plan: Plan, options: dict[str, Any]) -> Iterator[str]:
     if not plan.chosen.fits:
         return
-    is_same = (plan.micro_batch, plan.accumulation) == (reading.micro_batch, reading.accumulation)
-    yield f"For this micro-batch, {reading.settings(plan)}{', as the script does' * is_same}."
+    is_same = (plan.micro_batch, plan.accumulation) == (job.micro_batch, job.accumulation)
+    yield f"For this micro-batch, {job.settings(plan)}{', as the script does' * is_same}."
     changed = [name for name in _OF_THE_JOB if name in options]
     if set(options.get("offload", ())) - {"inputs"}:
         changed.append("offload")
