@@ -43,7 +43,9 @@ class Question:
         self.choices = functools.cache(lambda size, way: best_choices(self.at(size, 24), way, self.limit))
 
     def at(self, size: int, bandwidth: float) -> Prediction:
-        return Prediction(self.steps[size], size, self.job, replace(self.card, link=bandwidth * 1e9), self.update)
+        return Prediction(
+            self.steps[size], size, self.job, replace(self.card, link=bandwidth * 1e9), self.update
+        )
 
     def speed(self, way: Checkpointing, bandwidth: float) -> float:
         """Tokens/s. Sizes that need no checkpointing do not count for the kinds that have it."""
@@ -64,7 +66,9 @@ def main() -> None:
     with torch.device("meta"):
         given = tiny_llama_1b(LENGTH)
     model = given["model"]
-    driver = StepDriver(model, find_blocks(model, None), batch_maker(model, given["batch"], LENGTH), given["loss"], True)
+    driver = StepDriver(
+        model, find_blocks(model, None), batch_maker(model, given["batch"], LENGTH), given["loss"], True
+    )
     print(f"{'':34}{'without, tokens/s':>20}{'every block':>24}{'as planned':>24}")
     print(f"{'':34}{'24 GB/s':>10}{'6 GB/s':>10}" + f"{'24 GB/s':>12}{'pays below':>12}" * 2)
     for name, *job in (
@@ -74,7 +78,9 @@ def main() -> None:
         ("DDP", "ddp", True, FIT.unhidden),
     ):
         question = Question(driver, read_optimizer(given["optimizer"]), *job)
-        line = f"{name:34}" + "".join(f"{question.speed(Checkpointing.NONE, each):10,.0f}" for each in (24, 6))
+        line = f"{name:34}" + "".join(
+            f"{question.speed(Checkpointing.NONE, each):10,.0f}" for each in (24, 6)
+        )
         for way in Checkpointing.FULL, Checkpointing.AUTO:
             line += f"{question.gain(way, 24):+12.1%}{question.break_even(way):>12}"
         print(line, flush=True)

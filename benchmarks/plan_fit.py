@@ -62,7 +62,7 @@ def pairs(names: Iterable[str]) -> list[tuple[str, str]]:
 
 def fitted(errors: dict[str, Errors]) -> Fit:
     """Least squares on the logarithms of the speeds, and of their ratios within a job. No share may pass 1."""
-    scale = np.array([1, 1, 1, 1, 1e-4])
+    scale = np.array([1, 1, 3e10, 1, 1e-4])
 
     def residuals(x: np.ndarray) -> list[float]:
         found = {name: error(Fit(*x * scale)) for name, error in errors.items()}

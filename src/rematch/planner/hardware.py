@@ -41,7 +41,7 @@ class Hardware:
     host_link: float = math.inf  # to main memory
     hop_seconds: float = 0.0  # a ring's latency from one device to the next
     processors: int = 1
-    irregular: float = 1.0  # these three are explained in `Fit`
+    irregular: float = math.inf  # these three are explained in `Fit`
     unhidden: float = 1.0
     host_op_seconds: float = 0.0
     # Python's own work on a CPU, for a call from torch into a hook and for a checkpoint.
@@ -60,7 +60,9 @@ class Hardware:
         """A GPU's kernel pays for its bytes besides its FLOPs, which is what slows narrow products."""
         if not op.moved:
             return 0.0
-        moving = op.moved / self.bandwidth / (self.irregular if op.irregular else 1)
+        moving = op.moved / min(
+            self.bandwidth, self.irregular * self.processors if op.irregular else math.inf
+        )
         computing = op.flops / self._rate(op) if op.flops else 0.0
         return self.op_seconds + (computing + moving if self.cuda else max(computing, moving))
 
