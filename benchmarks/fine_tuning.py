@@ -1,12 +1,14 @@
 """Predictions for fine-tuning, against real bitsandbytes on a CPU and against published GPU figures.
 
     python benchmarks/fine_tuning.py [bytes] [peaks] [published] [longest]
+    PYTHONPATH=build/litgpt python benchmarks/fine_tuning.py litgpt    (installed as plan_published.py says)
 
 `bytes` and `peaks` need bitsandbytes, installed or in the folder that `make` puts it in. It exits 1 past these
 errors: 1% in bytes, 5% in a CPU's peak, 10% in a published peak, or 60 s for the longest sequence.
 """
 
 import gc
+import math
 import os
 import subprocess
 import sys
@@ -189,6 +191,32 @@ def published() -> Iterator[Row]:
         yield Row(f"{name}, {job}", peak, rematch.plan(model, gpu="A100-80GB", **options).peak_bytes, 0.1)
 
 
+def litgpts_own_model() -> Iterator[Row]:
+    """The last published row again, like for like. Its bitsandbytes, 0.41, held each 4-bit layer's input."""
+    import litgpt.lora
+
+    from plan_published import lora_loss
+
+    def holding_inputs(model: nn.Module, tokens: torch.Tensor) -> tuple[Any, ...]:
+        inputs = []
+        for layer in (each for each in model.modules() if type(each).__name__ == "Linear4bit"):
+            layer.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
+        return *lora_loss(model, tokens), inputs
+
+    with torch.device("meta"):
+        adapters = {"lora_r": 8, "lora_dropout": 0.05, "lora_query": True, "lora_value": True}
+        model = litgpt.lora.GPT.from_name("Llama-2-7b-hf", **adapters)
+        litgpt.lora.mark_only_lora_as_trainable(model)
+        model.max_seq_length = 1304
+    job = {"gpu": "A100", "precision": "bf16-true", "checkpointing": "none", "quantize": "nf4"}
+    for name, loss, tolerance in (
+        ("today's bitsandbytes", lora_loss, math.inf),
+        ("inputs held", holding_inputs, 0.1),
+    ):
+        plan = rematch.plan(model, loss=loss, seq_len=1304, micro_batch=1, global_batch=128, **job)
+        yield Row(f"litgpt's model, {name}", 14.14e9, plan.peak_bytes, tolerance)
+
+
 def longest_sequences() -> bool:
     """The whole command, imports included. Whether each answered in time."""
     flags, in_time = "--gpu L4 --quantize nf4 --lora 16 --seq-len max", True
@@ -217,18 +245,19 @@ def longest_sequences() -> bool:
 
 
 def main(parts: list[str]) -> None:
-    tables = {"bytes": exact_bytes, "peaks": cpu_peaks, "published": published}
+    tables = {"bytes": exact_bytes, "peaks": cpu_peaks, "published": published, "litgpt": litgpts_own_model}
+    parts = parts or ["bytes", "peaks", "published", "longest"]
     if not set(parts) <= {*tables, "longest"}:
         raise SystemExit(__doc__)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     passed = True
     print(f"{'bytes':40}{'real':>16}{'predicted':>16}")
-    for row in (row for name, table in tables.items() if name in parts or not parts for row in table()):
+    for row in (row for name, table in tables.items() if name in parts for row in table()):
         error = row.predicted / row.real - 1
         print(f"{row.name:40}{row.real:16,.0f}{row.predicted:16,.0f}{error:+8.2%}", flush=True)
         passed &= abs(error) <= row.tolerance
-    if "longest" in parts or not parts:
+    if "longest" in parts:
         passed &= longest_sequences()
     if not passed:
         raise SystemExit("a figure is past its limit")

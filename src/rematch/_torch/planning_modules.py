@@ -4,8 +4,6 @@ from torch import nn
 
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `module.compile()` sets
 
-_PACKED = ("Linear4bit", "LinearNF4", "LinearFP4")  # bitsandbytes' layers with two numbers in a byte
-
 
 def is_compiled(module: nn.Module) -> bool:
     """By `torch.compile(module)`, by `module.compile()`, or by compiling its `forward`."""
@@ -40,7 +38,8 @@ def plain_parameters(model: nn.Module) -> dict[nn.Module, dict[str, tuple[tuple[
         for info in flat._shared_param_infos:
             found[info.module][info.param_name] = found[info.prim_module][info.prim_param_name]
     for module, shapes in found.items():
-        if isinstance(module, nn.Linear) and type(module).__name__ in _PACKED and "weight" in shapes:
+        packed = any(kind.__name__ == "Linear4bit" for kind in type(module).__mro__)
+        if packed and isinstance(module, nn.Linear) and "weight" in shapes:
             shapes["weight"] = (module.out_features, module.in_features), False
     return found
 

@@ -1,6 +1,7 @@
 """The optimizer's state, the memory that its step borrows and its time, from two steps on fake tensors."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -54,7 +55,8 @@ def measure_update(
     writer = TapeWriter(fakes, hardware.cuda)
     tape = writer.tape
     try:
-        with writer:
+        with writer, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of the CPU, which the fake tensors seem to be on
             optimizer = make(parameters)
             if not {id(each) for each in parameters} >= {
                 id(p) for g in optimizer.param_groups for p in g["params"]

@@ -4,11 +4,12 @@ They have its class names, hold as many bytes, and keep and borrow what its CUDA
 tensors only: the values of their results mean nothing.
 """
 
+import functools
 import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -150,17 +151,27 @@ def stand_ins_for_real_layers(model: nn.Module) -> dict[nn.Module, nn.Module]:
         weight: Any = dict(module.named_parameters(recurse=False)).get("weight")
         if not type(weight).__module__.startswith("bitsandbytes."):
             continue
-        if not isinstance(module, nn.Linear) or getattr(weight, "has_fp16_weights", False):
+        stock = isinstance(module, nn.Linear) and type(module).forward.__module__.startswith("bitsandbytes.")
+        if not (name and stock) or getattr(weight, "has_fp16_weights", False):
             raise ValueError(
-                f"`{name}` ({type(module).__name__}) cannot be planned for: of bitsandbytes' layers only "
-                "Linear4bit can, and Linear8bitLt with has_fp16_weights=False"
+                f"`{name or 'the model'}` ({type(module).__name__}) cannot be planned for: of bitsandbytes' "
+                "layers only Linear4bit can, and Linear8bitLt with has_fp16_weights=False, inside a model "
+                "and with their own forward"
             )
         if hasattr(weight, "quant_type"):
             kind = weight.quant_type + ("-dq" if weight.compress_statistics else "")
             made[module] = Linear4bit(module, kind, vars(module)["compute_dtype"], weight.blocksize)
         else:
             made[module] = Linear8bitLt(module)
+        made[module].__class__ = _named(
+            cast(type, type(made[module])), type(module).__name__
+        )  # such as LinearNF4
     return made
+
+
+@functools.cache
+def _named(kind: Any, name: str) -> Any:
+    return type(name, (kind,), {})
 
 
 def _unless_skipped(found: dict[str, nn.Module], skipped: list[str]) -> list[Any]:
