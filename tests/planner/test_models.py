@@ -120,8 +120,10 @@ def test_a_compiled_model_is_planned_as_eager_with_a_note(stack, squeezed, how):
 
 @pytest.fixture
 def one_rank():
+    from torch.distributed.device_mesh import init_device_mesh
+
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield dist.device_mesh.init_device_mesh("cpu", (1,))
+    yield init_device_mesh("cpu", (1,))
     dist.destroy_process_group()
 
 

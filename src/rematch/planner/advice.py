@@ -47,7 +47,7 @@ def advise(trials: Trials, request: Request, failed: BatchSearch, any_length: bo
     # Finding a longest sequence takes many plans, so one that fits is enough.
     hints = _until_one_fits(tried(same_model)) if any_length else list(tried(same_model))
     if not any(each.fits for each in hints):
-        hints += tried(_first_that_fits(trials, request, _together([each.change for each in hints])))
+        hints += tried(_together(trials, request, same_model))
     hints += tried(_first_that_fits(trials, request, _more_devices(request, failed)))
     if may_shorten and request.length:
         with suppress(ValueError):
@@ -99,9 +99,14 @@ def _first_that_fits(trials: Trials, request: Request, changes: Iterable[_Change
     return []
 
 
-def _together(changes: list[_Change]) -> Iterator[_Change]:
-    """The first two, the first three and so on. Of two that set one option, the later is taken."""
-    return islice(accumulate(changes, operator.or_), 1, None)
+def _together(trials: Trials, request: Request, changes: list[_Change]) -> list[_Change]:
+    """The first few changes that fit at once, less those that it can do without. Of two values the later wins."""
+    for change in _first_that_fits(trials, request, islice(accumulate(changes, operator.or_), 1, None)):
+        for name in list(change)[:-1] if len(change) > 2 else ():
+            fewer = {key: value for key, value in change.items() if key != name}
+            change = fewer if _first_that_fits(trials, request, [fewer]) else change
+        return [change]
+    return []
 
 
 def _same_model(request: Request, failed: BatchSearch, subject: Subject) -> Iterator[_Change]:
