@@ -11,6 +11,7 @@ from rematch.planner.cards import CARDS, read_card
 from rematch.planner.fitted import FIT, Fit
 from rematch.planner.kernels import AttentionKernels
 from rematch.planner.measure.tape import OpCost
+from rematch.planner.options import read_rate
 
 # Assumed, not fitted.
 _LINKS = {"pcie": 32.0, "nvlink": 300.0, "infiniband": 200.0, "ethernet": 12.5}  # the last two: a node's
@@ -128,10 +129,10 @@ def overridden(
 ) -> Hardware:
     """With several nodes, `interconnect` is the link between them."""
     if tflops is not None:
-        rate = _positive("tflops", tflops) * 1e12
+        rate = read_rate("tflops", tflops) * 1e12
         hardware = replace(hardware, float32=rate, tf32=rate, half=rate)
     if bandwidth is not None:
-        hardware = replace(hardware, bandwidth=_positive("bandwidth", bandwidth) * 1e9)
+        hardware = replace(hardware, bandwidth=read_rate("bandwidth", bandwidth) * 1e9)
     several_nodes = devices > node_devices
     if interconnect is not None:
         link = _read_link(interconnect, hardware)
@@ -146,14 +147,4 @@ def _read_link(interconnect: str | float, hardware: Hardware) -> float:
         link = _LINKS[name] * 1e9 * _LINK_SHARE
         return max(link, hardware.link) if name == "nvlink" and hardware.cuda else link
     setting = f"interconnect, unless it is one of {', '.join(_LINKS)},"
-    return _positive(setting, str(interconnect).removesuffix("GB/s")) * 1e9
-
-
-def _positive(setting: str, value: str | float) -> float:
-    try:
-        number = float(value)
-    except ValueError:
-        number = math.nan
-    if not 1e-6 < number < 1e9:
-        raise ValueError(f"{setting} must be a positive number, not {value!r}")
-    return number
+    return read_rate(setting, str(interconnect).removesuffix("GB/s")) * 1e9

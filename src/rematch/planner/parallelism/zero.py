@@ -286,7 +286,7 @@ class Zero3(Zero):
         done = {id(each): each.gradient or unit.reduce for unit in work.units for each in unit.weights}
         passing = [each for each in step.weights if not self._persists(each)]
         passing.sort(key=lambda each: done[id(each)])
-        spans = [(0, NEVER, sum(self._size(each) for each in step.weights if self._persists(each)))]
+        spans = [(0, step.update, sum(self._size(each) for each in step.weights if self._persists(each)))]
         by_block: Counter[int | None] = Counter()
         for each in passing:
             by_block[each.block] += 0 if each.block is None else self._elements(each)

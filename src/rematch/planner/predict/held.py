@@ -9,9 +9,7 @@ from rematch.planner.records import MemoryKind
 
 
 class HeldState(NamedTuple):
-    curves: list[
-        dict[MemoryKind, Curve]
-    ]  # for each micro-batch of an optimizer step that could hold the peak
+    curves: list[dict[MemoryKind, Curve]]  # for each micro-batch that could hold the peak
     host: int  # bytes of main memory
 
 
