@@ -159,7 +159,7 @@ def test_kept_results_have_the_users_names(transformers, squeezed, build, expect
             for each in block.recompute
         ):
             assert len(set(region.keep_names)) == len(region.keep)
-            names |= {name.removeprefix("self_attn's ") for name in region.keep_names}
+            names |= set(region.keep_names)
     layers = {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
     assert expected <= names and {name.partition(".")[0] for name in names} <= layers | {"attention"}
 

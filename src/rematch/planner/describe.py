@@ -101,5 +101,7 @@ def _recomputed(search: BatchSearch, block: int, path: str, keep: frozenset[str]
     )
     results = search.prediction.activations.replays[block][path][0].keepable
     kept = tuple(name for name in results if name in keep)
-    names = tuple(step.result_names.get(results[name].buffers[0].birth, name) for name in kept)
-    return RecomputedModule(path, kept, buffers, names)
+    names = {name: step.result_names.get(results[name].buffers[0].birth, name) for name in kept}
+    if "attention.0" in names and "attention.1" not in results:  # there is no other to tell it from
+        names["attention.0"] = "attention"
+    return RecomputedModule(path, kept, buffers, tuple(names.values()))
