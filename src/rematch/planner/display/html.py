@@ -110,6 +110,7 @@ def _plot(plan: PlanRecord) -> str:
     for at, (kind, line) in enumerate(series.items()):
         spots = [(x(each.peak_bytes / scale), y(text.speed(plan, each))) for each in line]
         parts.append(f'<g class="{kind}"><polyline points="{" ".join(f"{a},{b}" for a, b in spots)}"/>')
+        labels: list[tuple[float, float]] = []
         for each, (a, b) in zip(line, spots, strict=True):
             covered = kind != "planned" and (each.micro_batch, each.peak_bytes) in planned
             parts.append(
@@ -119,7 +120,11 @@ def _plot(plan: PlanRecord) -> str:
             )
             if not covered:
                 side = 'dx="12" dy="8"' if kind == "planned" else 'dx="-7" dy="-5" text-anchor="end"'
-                parts.append(f'<text x="{a}" y="{b}" {side}>{each.micro_batch}</text>')
+                level = b
+                while any(abs(a - left) < 20 and abs(level - top) < 12 for left, top in labels):
+                    level += 2  # sizes that fill the budget lie close together
+                labels.append((a, level))
+                parts.append(f'<text x="{a}" y="{level:.1f}" {side}>{each.micro_batch}</text>')
             if each is plan.chosen and plan.chosen.fits:
                 parts.append(f'<circle class="ring" cx="{a}" cy="{b}" r="8"/>')
         key = _LEFT + 40 + 200 * at

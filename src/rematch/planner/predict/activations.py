@@ -6,7 +6,7 @@ as it has made the last such tensor.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
 import torch
@@ -44,9 +44,10 @@ class Replay:
     """The recomputation of one run of a module. `keep` is always a set of names from `keepable`."""
 
     def __init__(
-        self, call: ModuleRun, step: RecordedStep, hardware: Hardware, offloaded: set[Buffer]
+        self, call: ModuleRun, step: RecordedStep, hardware: Hardware, shared: Set[Buffer], offloads: bool
     ) -> None:
-        """`offloaded` are those of its inputs that wait in main memory."""
+        """`offloads`: its inputs are copied to main memory. Those that blocks share stay on the device too."""
+        offloaded = set(call.inputs) - shared if offloads else set()
         assert call.recompute is not None
         self.call, self.tick, self.done = call, call.recompute, call.done
         self.stop = max(save.tick for save in call.saves)
@@ -63,7 +64,7 @@ class Replay:
             elif save.buffer in offloaded:
                 self.spared.add(save)
         self.inputs = [each for each in call.inputs if each not in offloaded]
-        self.offloaded = sum(each.size for each in offloaded)
+        self.offloaded = sum(each.size for each in set(call.inputs)) if offloads else 0
         # Every checkpoint saves the CPU generator's state, which counts only if the device is the CPU.
         self.random_state = 0 if hardware.cuda else torch.get_rng_state().nbytes
 
@@ -121,7 +122,6 @@ class Activations:
     """
 
     def __init__(self, step: RecordedStep, hardware: Hardware, offloads: bool = False) -> None:
-        """`offloads`: checkpoints keep their inputs in main memory, but for those that blocks share."""
         self.step, self.ticks = step, step.tape.now
         shared = self.shared_inputs().keys()
         calls: list[dict[str, list[ModuleRun]]] = [defaultdict(list) for _ in step.written_buffers]
@@ -134,7 +134,7 @@ class Activations:
         self.replays = [
             {
                 path: [
-                    Replay(call, step, hardware, set(call.inputs) - shared if offloads else set())
+                    Replay(call, step, hardware, shared, offloads)
                     for call in each
                     if call.recompute is not None
                 ]
