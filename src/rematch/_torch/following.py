@@ -62,6 +62,10 @@ def runs_hook_on_gradient(parameter: torch.Tensor) -> bool:
     return bool(parameter._post_accumulate_grad_hooks)
 
 
+def pre_hooks(module: torch.nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
 def drop_pre_hooks(module: torch.nn.Module, is_dropped: Callable[[Any], bool]) -> None:
     for key in [key for key, hook in module._forward_pre_hooks.items() if is_dropped(hook)]:
         del module._forward_pre_hooks[key]

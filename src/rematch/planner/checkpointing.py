@@ -17,11 +17,23 @@ from torch import nn
 
 from rematch._torch.compiler import is_compiling
 from rematch._torch.planning_ops import Operator
-from rematch.planner.guard import remove_guards
+from rematch.planner.guard import PlanGuard, Wrap, remove_guards
 from rematch.planner.model.wrappers import plain_modules
 from rematch.planner.ops import draws_random_numbers, family_of
-from rematch.planner.records import Block, RecomputedModule
+from rematch.planner.records import Block, PlanRecord, RecomputedModule
 from rematch.policies import call_site
+
+
+def put_into(model: nn.Module, plan: PlanRecord, for_command: bool = False) -> PlanGuard:
+    offload = "inputs" in plan.setup.offload
+    install(model, plan.blocks, offload)
+    wraps: dict[str, dict[str, Wrap]] = {
+        block.name: {r.module: functools.partial(_Checkpointed, region=r, offload=offload) for r in block.recompute}
+        for block in plan.blocks
+    }
+    guard = PlanGuard(plan, for_command)
+    guard.attach(model, wraps)
+    return guard
 
 
 def install(model: nn.Module, blocks: Sequence[Block], offload: bool = False) -> None:

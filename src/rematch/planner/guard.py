@@ -1,11 +1,13 @@
 """Watching a model under a plan for whatever would make the plan untrue.
 
-A pickled model names this module and `PlanGuard` with its attributes: they must stay.
+A pickled model names this module and its classes with their attributes: they must stay.
 """
 
 import sys
 import types
 import warnings
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,20 +15,21 @@ from torch import nn
 
 from rematch._torch.autograd import backward_id
 from rematch._torch.compiler import is_compiling
-from rematch._torch.following import drop_pre_hooks
+from rematch._torch.following import drop_pre_hooks, pre_hooks
 from rematch.planner.model.identity import attention_kind
-from rematch.planner.model.wrappers import plain_modules
+from rematch.planner.model.wrappers import plain_modules, unwrap
 from rematch.planner.nested import tensors_in
 from rematch.planner.records import PlanRecord
 
 _SWITCH = "_set_gradient_checkpointing"  # through which transformers and diffusers turn theirs on
 _TOLERATED_GROWTH = 1.02
+Wrap = Callable[[nn.Module], Any]  # from a module to its checkpointed `forward`
 
 
 class PlanGuard:
-    """Hooks that compare each training forward with the plan. They hold no module, and say each thing once.
+    """Hooks that compare each training forward with the plan. They keep no module alive, and say each thing once.
 
-    They only read shapes and flags, and stand aside while dynamo traces.
+    They read only shapes and flags, and stand aside while dynamo traces.
     """
 
     def __init__(self, plan: PlanRecord, for_command: bool = False) -> None:
@@ -37,17 +40,14 @@ class PlanGuard:
         self.said: set[str] = set()
         self.first = ""  # the block that runs first, whose input the plan measured
 
-    def attach(self, model: nn.Module, plan: PlanRecord) -> None:
-        remove_guards(model)
+    def attach(self, model: nn.Module, wraps: dict[str, dict[str, Wrap]]) -> None:
+        """`wraps` checkpoints each region again, by its block and its path there."""
         modules = dict(plain_modules(model))
-        for block in plan.blocks:
-            regions = tuple(each.module for each in block.recompute)
-            modules[block.name].register_forward_pre_hook(
-                _BlockCheck(self, block.name, regions), with_kwargs=True
-            )
+        for name, regions in wraps.items():
+            modules[name].register_forward_pre_hook(_BlockCheck(self, name, regions), with_kwargs=True)
         switchable = [module for module in modules.values() if hasattr(type(module), _SWITCH)]
         for module in switchable:
-            vars(module)[_SWITCH] = self.switch
+            vars(module).update({_SWITCH: self.switch, "train": _Train(module)})
         if switchable:
             self.check_attention(switchable[0], ())
             switchable[0].register_forward_pre_hook(self.check_attention)
@@ -98,7 +98,7 @@ class PlanGuard:
 
 
 class _BlockCheck:
-    def __init__(self, guard: PlanGuard, name: str, regions: tuple[str, ...]) -> None:
+    def __init__(self, guard: PlanGuard, name: str, regions: dict[str, Wrap]) -> None:
         self.guard, self.name, self.regions = guard, name, regions
 
     def __call__(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -113,26 +113,53 @@ class _BlockCheck:
                 f"`{self.name}` is checkpointed again on top of the plan, so more is recomputed than was "
                 "planned. Turn the other checkpointing off",
             )
-        for path in self.regions:
-            if isinstance(block.get_submodule(path).forward, types.MethodType):
-                guard.say(
-                    "replaced",
-                    f"the forward of `{f'{self.name}.{path}'.rstrip('.')}` was replaced after the plan was "
-                    "applied, so it is no longer checkpointed. Apply the plan last",
-                )
+        self.restore(block)
         guard.first = guard.first or self.name
         if self.name == guard.first and (given := tensors_in((args, kwargs))):
             guard.check_input(block, given[0])
 
+    def restore(self, block: nn.Module) -> None:
+        """Checkpoint again where a library has put a method of its own in the place of the plan's `forward`."""
+        for path, wrap in self.regions.items():
+            module = unwrap(block.get_submodule(path))
+            if isinstance(module.forward, types.MethodType):
+                module.forward = wrap(module)
+
+
+class _Train:
+    """transformers chooses its kernels anew in `train`, by replacing layers' `forward`.
+
+    The hooks would mend that too, but not inside a compiled model.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = weakref.ref(model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"model": self.model()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.model = weakref.ref(state["model"])
+
+    def __call__(self, mode: bool = True) -> Any:
+        model: Any = self.model()
+        result = type(model).train(model, mode)
+        for module in model.modules():
+            for hook in pre_hooks(module):
+                if isinstance(hook, _BlockCheck):
+                    hook.restore(module)
+        return result
+
 
 def remove_guards(model: nn.Module) -> None:
     def is_ours(hook: Any) -> bool:
-        return isinstance(hook, _BlockCheck) or isinstance(getattr(hook, "__self__", None), PlanGuard)
+        return isinstance(hook, _BlockCheck | _Train) or isinstance(getattr(hook, "__self__", None), PlanGuard)
 
     for module in model.modules():
         drop_pre_hooks(module, is_ours)
-        if is_ours(vars(module).get(_SWITCH)):
-            del vars(module)[_SWITCH]
+        for name in _SWITCH, "train":
+            if is_ours(vars(module).get(name)):
+                del vars(module)[name]
 
 
 def _casts_on_cpu() -> bool:

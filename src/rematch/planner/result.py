@@ -7,10 +7,9 @@ from typing import TypeVar
 
 from torch import nn
 
-from rematch.planner.checkpointing import install
+from rematch.planner.checkpointing import put_into
 from rematch.planner.display import text as plan_text
 from rematch.planner.file import read_plan, write_plan
-from rematch.planner.guard import PlanGuard
 from rematch.planner.model import identity
 from rematch.planner.records import PlanRecord
 from rematch.report.files import write_text
@@ -32,8 +31,7 @@ class Plan(PlanRecord):
         identity.refuse_other_checkpointing(model)
         if reason := identity.mismatch(model, self):
             raise ValueError(reason)
-        install(model, self.blocks, offload="inputs" in self.setup.offload)
-        PlanGuard(self).attach(model, self)
+        put_into(model, self)
         return model
 
     def to_json(self) -> str:

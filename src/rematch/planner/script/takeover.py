@@ -15,8 +15,7 @@ from rematch._support import processes
 from rematch._support.patching import replace
 from rematch._support.session import Session
 from rematch._torch.compiler import is_dynamo_tracing
-from rematch.planner.checkpointing import install
-from rematch.planner.guard import PlanGuard
+from rematch.planner.checkpointing import put_into
 from rematch.planner.model import identity
 from rematch.planner.model.wrappers import plain_modules
 from rematch.planner.result import Plan
@@ -96,11 +95,9 @@ class Takeover:
         own.switch_off(model)
         own.install(self.forever)
         try:
-            install(model, plan.blocks, offload="inputs" in plan.setup.offload)
+            guard = put_into(model, plan, for_command=True)
         except ValueError as error:
             self._end(str(error))
-        guard = PlanGuard(plan, for_command=True)
-        guard.attach(model, plan)
 
         def after_step(*_: object) -> None:
             if not is_dynamo_tracing():
