@@ -133,7 +133,9 @@ def time_8b(folder: Path) -> str:
         )
         # This process's own `ru_maxrss` would include that of the benchmark, which started it.
         watch += "own = int(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0]); "
-        watch += "print(sum(u.ru_utime + u.ru_stime for u in used), used[1].ru_maxrss + own); sys.exit(status)"
+        watch += (
+            "print(sum(u.ru_utime + u.ru_stime for u in used), used[1].ru_maxrss + own); sys.exit(status)"
+        )
         start = time.monotonic()
         output = subprocess.check_output(
             [sys.executable, "-c", watch, "plan", *options.split(), "never.pt"],

@@ -28,7 +28,9 @@ def put_into(model: nn.Module, plan: PlanRecord, for_command: bool = False) -> P
     offload = "inputs" in plan.setup.offload
     install(model, plan.blocks, offload)
     wraps: dict[str, dict[str, Wrap]] = {
-        block.name: {r.module: functools.partial(_Checkpointed, region=r, offload=offload) for r in block.recompute}
+        block.name: {
+            r.module: functools.partial(_Checkpointed, region=r, offload=offload) for r in block.recompute
+        }
         for block in plan.blocks
     }
     guard = PlanGuard(plan, for_command)

@@ -153,7 +153,9 @@ class _Train:
 
 def remove_guards(model: nn.Module) -> None:
     def is_ours(hook: Any) -> bool:
-        return isinstance(hook, _BlockCheck | _Train) or isinstance(getattr(hook, "__self__", None), PlanGuard)
+        return isinstance(hook, _BlockCheck | _Train) or isinstance(
+            getattr(hook, "__self__", None), PlanGuard
+        )
 
     for module in model.modules():
         drop_pre_hooks(module, is_ours)

@@ -97,6 +97,12 @@ class Extent:
                 tensor = _counted(tensor) if name == "position_ids" else tensor
         return tensor
 
+    def sizes(self, size: int, seq_len: int | None) -> dict[int, int]:
+        """What becomes of the numbers that a script spells out in shapes."""
+        longer = seq_len - self.length if seq_len and self.length else 0
+        lengths = [self.length + step for step in (-1, 1, 0)] if self.length else []
+        return {each: each + longer for each in lengths} | {self.samples: size}
+
     def batch(self, example: Any, size: int, seq_len: int | None) -> Any:
         names = {id(tensor): place[-1] for place, tensor in places(example) if place}
         if isinstance(example, dict) and seq_len not in (None, self.length):
@@ -150,10 +156,12 @@ class Samples:
             if time.process_time() > deadline or (self.scanned >= _ALIKE and len(sizes) == 1):
                 break
         self.vary = len(sizes) > 1
-        self.longest = sorted((each[2] for each in ranked), key=lambda each: -_width(self._collated([each])))
+        self.longest = sorted(
+            (each[2] for each in ranked), key=lambda each: -width_of(self._collated([each]))
+        )
         pair = tokens_of(self._collated(self.longest[:1] * 2))
         self.is_flat = pair is not None and len(pair) == 1  # samples are joined in one row, without padding
-        self.length = _width(self._collated(self.longest[:1])) or None
+        self.length = width_of(self._collated(self.longest[:1])) or None
 
     def batch(self, size: int, seq_len: int | None) -> Any:
         """With the shortest sample too, since attention may cost more under a mask for padding."""
@@ -204,7 +212,7 @@ def planner_batches(make: Callable[[int, int | None], Any]) -> Callable[..., Any
     return batch
 
 
-def _width(batch: Any) -> int:
+def width_of(batch: Any) -> int:
     tokens = tokens_of(batch)
     return 0 if tokens is None else tokens.shape[1]
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from rematch._support.origin import Origin, of_file
 from rematch._support.patching import replace
-from rematch._torch.following import Loaded, watch_loaders
+from rematch._torch.following import watch_loaders
 from rematch.planner.script import lightning, pretrained, ranks, trainer
 from rematch.planner.script.optimizers import watch_optimizers
 from rematch.planner.script.plain import PlainLoop
@@ -30,11 +30,8 @@ def follow(
     """
     loop = PlainLoop(seen, ending, on_made_up)
 
-    def on_batch(loaded: Loaded) -> None:
-        seen.loaded = loaded
-
     loop.install(undo)
-    watch_loaders(undo, on_batch)
+    watch_loaders(undo, seen.loaded.append)
     watch_optimizers(forever, seen)
     drop_large_weights(undo)
     _follow_autocast(undo, seen)

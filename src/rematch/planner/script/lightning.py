@@ -52,18 +52,12 @@ def follow_lightning(undo: ExitStack, seen: Seen, ending: Ending, package: str, 
         stock_init(trainer, **options | {"profiler": None})
 
     def fit(trainer: Any, model: Any, *args: Any, **options: Any) -> None:
-        take_over()
-        if not model.automatic_optimization:
-            ending.refuse(
-                ValueError(
-                    f"{type(model).__name__} optimizes manually, so its training_step cannot be run without "
-                    "training. Plan it with --model FILE.py:FACTORY, from a factory that also returns a `loss`"
-                )
-            )
         if trainer.progress_bar_callback is not None:
             trainer.progress_bar_callback.disable()
         options.pop("ckpt_path", None)  # Restoring changes no shape.
-        trainer.strategy.training_step = functools.partial(training_step, trainer)
+        if model.automatic_optimization:  # Otherwise `training_step` is a plain loop's body.
+            take_over()
+            trainer.strategy.training_step = functools.partial(training_step, trainer)
         stock_fit(trainer, model, *args[:3], **options)
 
     def training_step(trainer: Any, batch: Any, *more: Any) -> NoReturn:
@@ -127,8 +121,8 @@ def _read_strategy(seen: Seen, strategy: Any) -> None:
 
 
 def _read(seen: Seen, trainer: Any, first: Any, more: tuple[Any, ...]) -> ScriptJob:
-    model, loaded = trainer.lightning_module, seen.loaded
-    batch, extent, whence = batches.batch_function(loaded, first, loaded and loaded.size)
+    model, loaded = trainer.lightning_module, seen.loaded[-1] if seen.loaded else None
+    batch, extent, whence = batches.batch_function(loaded, first, loaded.size if loaded else None)
     seen.no_sync = True
     # Logging reads values, and keeps nothing of the step.
     vars(model).update(log=_ignore, log_dict=_ignore)
@@ -146,7 +140,9 @@ def _read(seen: Seen, trainer: Any, first: Any, more: tuple[Any, ...]) -> Script
             f"accumulate_grad_batches={plan.accumulation}"
         )
 
-    own = {each.untyped_storage().data_ptr() for _, each in places((first, loaded and loaded.batch))}
+    own = {
+        each.untyped_storage().data_ptr() for _, each in places((first, [each.batch for each in seen.loaded]))
+    }
     loose = sum(size for address, size in loose_storages(live_models()).items() if address not in own)
     steps = trainer.accumulate_grad_batches
     return ScriptJob(
@@ -161,6 +157,7 @@ def _read(seen: Seen, trainer: Any, first: Any, more: tuple[Any, ...]) -> Script
         settings,
         "after-forward",
         loose,
+        under_autocast="mixed" in str(seen.precision),
     )
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from rematch.planner.answer import answer
+from rematch.planner.choose.preference import contenders
 from rematch.planner.describe import describe
 from rematch.planner.loop import Loop
 from rematch.planner.measure.driver import StepDriver
@@ -37,7 +38,7 @@ def plan_script(job: ScriptJob, seen: Seen, options: dict[str, Any], name: str) 
     wrapped = remove_wrappers(model)
     own = OwnCheckpoints(find_blocks(model, options.get("blocks")).values(), probing=True)
     own.switch_off(model)
-    own.note(wrapped | (own.blocks if seen.checkpoints_all else set()))
+    own.note({*wrapped, *job.checkpointed, *(own.blocks if seen.checkpoints_all else ())})
     given = Given(model, job.batch, loss, _loop(job, seen), name)
     if options.get("seq_len") and job.seq_len is None:
         raise ValueError(
@@ -60,7 +61,7 @@ def plan_script(job: ScriptJob, seen: Seen, options: dict[str, Any], name: str) 
         plan, comparison = _against_the_script(plan, given, request, job, own, options)
     notes = [
         wording.what_was_read(job, plan, read, options, own),
-        *wording.assumptions(job, seen, options, given.loop),
+        *wording.assumptions(job, seen),
         *comparison,
         *plan.notes,
         *[COMPILED] * seen.compiled,
@@ -76,7 +77,9 @@ def _try_once(given: Given, loss: ScriptLoss, job: ScriptJob, seen: Seen) -> Non
     with prepared(given, request) as subject:
         precision = PRECISIONS[seen.precision if seen.precision in PRECISIONS else "bf16-mixed"]
         driver = StepDriver(subject.model, {}, functools.partial(job.batch, seq_len=job.seq_len), loss, False)
+        loss.has_no_autocast = not job.under_autocast
         driver.record(job.micro_batch, Dtypes(precision, False))
+        loss.has_no_autocast = False
 
 
 def _answer(given: Given, request: Request) -> Plan:
@@ -167,20 +170,19 @@ def _loop(job: ScriptJob, seen: Seen) -> Loop:
 def _against_the_script(
     plan: Plan, given: Given, request: Request, job: ScriptJob, own: OwnCheckpoints, options: dict[str, Any]
 ) -> tuple[Plan, list[str]]:
-    """Predict the script's own setting. A loop that cannot accumulate keeps its micro-batch, if that fits."""
+    """Predict the script's own setting. Its micro-batch stays if it fits, unless another is clearly faster."""
     size = job.micro_batch
     if (request.global_batch or 0) % (size * request.devices) or plan.setup.longest:
         return plan, []
-    keeps = (
-        not (job.can_accumulate or options.keys() & {"micro_batch", "global_batch"})
-        and plan.micro_batch != size
-    )
+    keeps = plan.micro_batch != size and not options.keys() & {"micro_batch", "global_batch"}
     request = replace(request, micro_batch=size, seq_len=plan.setup.seq_len)
     with Trials(lambda _: given) as trials:
         search = trials.search(request if keeps else replace(request, checkpointing="none"))
         subject, prediction = trials.subject(request), search.prediction
-        if keeps and search.chosen.fits:
-            rows = {each.micro_batch: each for each in (*plan.candidates, search.chosen)}
+        rows = {each.micro_batch: each for each in (*plan.candidates, search.chosen)}
+        reason = wording.why_kept(job, search.chosen in contenders(list(rows.values())))
+        notes = [reason] if keeps and search.chosen.fits and reason else []
+        if notes:
             stock = {(each.micro_batch, each.checkpointing): each for each in (*plan.stock, *search.stock)}
             plan = replace(
                 describe(subject, request, search, False),
@@ -196,4 +198,7 @@ def _against_the_script(
             ]
             return prediction.candidate(choices, request.limit)
 
-        return plan, [wording.comparison(plan, own, predicted(own.whole), predicted(own.whole | own.partly))]
+        return plan, [
+            wording.comparison(plan, own, predicted(own.whole), predicted(own.whole | own.partly)),
+            *notes,
+        ]

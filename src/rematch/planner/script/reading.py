@@ -1,5 +1,6 @@
 """What is learned of a script: the settings seen on the way, and its first step."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
@@ -32,7 +33,7 @@ class Seen:
     fused_loss: bool = False
     attention: str | None = None  # the kind that SDPA stands in for
     settings: Callable[[Plan], str] | None = None  # how a library that drives a plain loop gets a micro-batch
-    loaded: Loaded | None = None  # the latest batch
+    loaded: deque[Loaded] = field(default_factory=lambda: deque(maxlen=3))  # the latest batches
     optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
     optimizer_name: str | None = None  # where a configuration names it
     assumed: dict[str, None] = field(default_factory=dict)
@@ -60,6 +61,8 @@ class ScriptJob:
     )
     waiting_bytes: int = 0  # batches that wait on the device
     can_accumulate: bool = True
+    under_autocast: bool = False  # the framework, and not `loss`, enters it
+    checkpointed: frozenset[nn.Module] = frozenset()  # in a way that `loss` does not repeat
 
 
 class Ending(Protocol):

@@ -24,7 +24,7 @@ class ScriptLoss:
         self.loss = loss
         self.is_planned = False  # until then a run only shows what the script does
         self.autocast: torch.dtype | None = None  # the script's own
-        self.has_no_autocast = False  # the script's weights have several dtypes, and nothing converts them
+        self.has_no_autocast = False  # around the script's code, even in a mixed precision
         self._depth = 0  # of modules' calls
 
     def __call__(self, model: nn.Module, batch: Any) -> Any:
@@ -41,9 +41,9 @@ class ScriptLoss:
 
         def __enter__(context: Any) -> Any:
             entered = stock(context)  # Its `__exit__` restores what is changed here.
-            if torch.is_autocast_enabled("cpu") and not self.is_planned:
+            if torch.is_autocast_enabled("cpu") and not self.is_planned and self.has_no_autocast:
                 self.autocast = self.autocast or torch.get_autocast_dtype("cpu")
-            elif torch.is_autocast_enabled("cpu"):
+            elif torch.is_autocast_enabled("cpu") and self.is_planned:
                 torch.set_autocast_enabled("cpu", planned is not None)
                 torch.set_autocast_dtype("cpu", planned or torch.get_autocast_dtype("cpu"))
             return entered

@@ -118,8 +118,12 @@ class Takeover:
         return identity.has_modules(module, names[-1:]) and not identity.mismatch(module, self.plan)
 
     def _refuse(self, model: nn.Module) -> NoReturn:
-        names = [block.name for block in self.plan.blocks]
-        alike = (part for _, part in plain_modules(model) if identity.has_modules(part, names[:1]))
+        names = [block.name for block in self.plan.blocks[:1]]  # A bare number would match any list.
+        alike = (
+            part
+            for _, part in plain_modules(model)
+            if "." in "".join(names) and identity.has_modules(part, names)
+        )
         self._end(f"{identity.mismatch(next(alike, model), self.plan)}, with `rematch plan SCRIPT`")
 
     def _end(self, reason: str) -> NoReturn:

@@ -47,6 +47,7 @@ class Trace(TorchFunctionMode):
         self.is_noting = True
         self._numbers: dict[int, int] = {}  # by the id of a live tensor
         self._count = 0
+        self._made: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.Tensor.backward or function is torch.autograd.backward:
@@ -84,6 +85,7 @@ class Trace(TorchFunctionMode):
         if id(tensor) not in self._numbers:
             self._numbers[id(tensor)], self._count = self._count, self._count + 1
             if made:
+                self._made[self._count - 1] = tensor
                 weakref.finalize(tensor, self._freed, id(tensor))
             else:
                 self.given[self._count - 1] = tensor
@@ -112,8 +114,15 @@ class Trace(TorchFunctionMode):
             elif actions:
                 actions[-1].frees += each.frees
         read = {number for each in actions for number in each.reads}
+        # Of the tensors that share a storage, the last one made is the last to be replaced.
+        owners = {id(t.untyped_storage()): (n, t) for n, t in sorted(self._made.items()) if n in held}
         self.actions = []
-        return TracedStep(actions, {n: tensor for n, tensor in self.given.items() if n in read}, wanted)
+        return TracedStep(
+            actions,
+            {n: tensor for n, tensor in self.given.items() if n in read},
+            wanted,
+            dict(owners.values()),
+        )
 
 
 def _leading_to(actions: list[Action], needed: set[int]) -> list[Action]:
@@ -128,8 +137,15 @@ def _leading_to(actions: list[Action], needed: set[int]) -> list[Action]:
 class TracedStep:
     """Does the noted calls again on other inputs, and lets go of each result when the script did."""
 
-    def __init__(self, actions: list[Action], given: dict[int, torch.Tensor], losses: list[int]) -> None:
+    def __init__(
+        self,
+        actions: list[Action],
+        given: dict[int, torch.Tensor],
+        losses: list[int],
+        held: dict[int, torch.Tensor],
+    ) -> None:
         self.actions, self.losses = actions, losses
+        self.held = held  # the results that the script still had at its backward
         self.inputs = given  # less the weights, once they are bound
         self.weights: dict[int, Callable[[], torch.Tensor]] = {}
 
@@ -162,13 +178,19 @@ class TracedStep:
             if id(tensor) in homes:
                 self.weights[number] = functools.partial(getattr, *homes[id(self.inputs.pop(number))])
 
-    def run(self, inputs: dict[int, torch.Tensor], sizes: dict[int, int]) -> Any:
-        """`sizes` maps the script's numbers of samples and tokens to those of these inputs."""
+    def run(self, inputs: dict[int, torch.Tensor], sizes: dict[int, int], left: dict[int, int]) -> Any:
+        """`sizes` maps the script's numbers of samples and tokens to those of these inputs.
+
+        `left` has the bytes of the last micro-batch's results, each of which lasts until its variable is set again.
+        """
+        earlier = {number: torch.empty(size // 2, dtype=torch.float16) for number, size in left.items()}
         values = inputs | {number: look_up() for number, look_up in self.weights.items()}
         for dtype, actions in itertools.groupby(self.actions, lambda each: each.autocast):
             with torch.autocast("cpu", dtype) if dtype else nullcontext():
                 for action in actions:
                     self._do(action, values, sizes)
+                    for number in action.results.values():
+                        earlier.pop(number, None)
         loss, *others = (values[each] for each in self.losses)
         return sum((each.sum() for each in others), loss if loss.numel() == 1 else loss.sum()), values
 

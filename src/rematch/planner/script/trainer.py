@@ -168,9 +168,9 @@ def follow_trainer(undo: ExitStack, seen: Seen, ending: Ending) -> None:
     kind = sys.modules["transformers.trainer"].Trainer
 
     def train(trainer: Any, *args: Any, **kwargs: Any) -> NoReturn:
-        first = next(
-            iter(trainer.get_train_dataloader()), None
-        )  # on every rank, since they may share batches
+        seen.loaded.clear()
+        # On every rank, since they may share batches.
+        first = next(iter(trainer.get_train_dataloader()), None)
         ending.plan(lambda: _read(seen, trainer, first))
 
     def evaluate(trainer: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
@@ -187,7 +187,7 @@ def _read(seen: Seen, trainer: Any, first: Any) -> ScriptJob:
     args, model = trainer.args, trainer.model
     if first is None:
         raise ValueError("the trainer's dataset gives no batch")
-    seen.loaded, loaded = None, seen.loaded
+    loaded = seen.loaded[-1] if seen.loaded else None
     size, steps = args.per_device_train_batch_size, args.gradient_accumulation_steps
     batch, extent, whence = batches.batch_function(loaded, first, size)
     limit = getattr(args, "max_length", None)
@@ -243,7 +243,9 @@ def _read(seen: Seen, trainer: Any, first: Any) -> ScriptJob:
             f"{plan.accumulation} in {type(args).__name__}"
         )
 
-    own = {each.untyped_storage().data_ptr() for _, each in places((first, loaded and loaded.batch))}
+    own = {
+        each.untyped_storage().data_ptr() for _, each in places((first, [each.batch for each in seen.loaded]))
+    }
     loose = sum(size for address, size in loose_storages(live_models()).items() if address not in own)
     # The Trainer fetches all of a step's batches first, and its loader one more.
     waiting = steps * sum(each.nbytes for _, each in places(first))

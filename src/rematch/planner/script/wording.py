@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from rematch._torch.planning_modules import is_batch_norm
 from rematch.planner.display.text import size
-from rematch.planner.loop import Loop
 from rematch.planner.records import Candidate
 from rematch.planner.result import Plan
 from rematch.planner.script.own_checkpoints import OwnCheckpoints
@@ -45,7 +45,7 @@ def what_was_read(
     return f"Read from the script ({job.framework}): {'; '.join(parts)}{_ZEROING[job.zeroing]}.{given}"
 
 
-def assumptions(job: ScriptJob, seen: Seen, options: dict[str, Any], loop: Loop) -> Iterator[str]:
+def assumptions(job: ScriptJob, seen: Seen) -> Iterator[str]:
     sentences = list(seen.assumed)
     if seen.on_gpu and not torch.cuda.is_available():
         sentences.append("The script does the same on a GPU: it found none here.")
@@ -89,11 +89,29 @@ def comparison(plan: Plan, own: OwnCheckpoints, least: Candidate, most: Candidat
     return f"{start}. The plan is predicted to be {'as fast' if gains == [0] else amounts}."
 
 
+def why_kept(job: ScriptJob, is_as_fast: bool) -> str:
+    """Why the script's micro-batch stays if it fits; "" if it need not."""
+    if is_as_fast:
+        reason = "no other is clearly faster"
+    elif any(map(is_batch_norm, job.model.modules())):
+        reason = "batch norm would learn otherwise with another"
+    elif not job.can_accumulate:
+        reason = "the loop does not accumulate gradients"
+    else:
+        return ""
+    return (
+        f"The script's micro-batch of {job.micro_batch} stays, since it fits and {reason}. With --global-batch any "
+        "can be chosen."
+    )
+
+
 def how_to_train(job: ScriptJob, plan: Plan, options: dict[str, Any]) -> Iterator[str]:
     if not plan.chosen.fits:
         return
     is_same = (plan.micro_batch, plan.accumulation) == (job.micro_batch, job.accumulation)
     yield f"For this micro-batch, {job.settings(plan)}{', as the script does' * is_same}."
+    if plan.micro_batch != job.micro_batch and any(map(is_batch_norm, job.model.modules())):
+        yield "The model has batch norm, so another micro-batch changes what it learns."
     changed = [name for name in _OF_THE_JOB if name in options]
     if set(options.get("offload", ())) - {"inputs"}:
         changed.append("offload")

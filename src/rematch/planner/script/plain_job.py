@@ -1,0 +1,104 @@
+"""The job of a plain loop, from what was noted of its first micro-batch."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from rematch._torch.following import Loaded
+from rematch._torch.planning_fakes import is_fake
+from rematch.planner.loop import Zeroing
+from rematch.planner.model.wrappers import unwrap
+from rematch.planner.result import Plan
+from rematch.planner.script import batches
+from rematch.planner.script.models import holding, is_trained, live_models
+from rematch.planner.script.optimizers import parameters_of
+from rematch.planner.script.reading import ScriptJob, Seen
+from rematch.planner.script.structures import Slot, places
+from rematch.planner.script.trace import TracedStep
+
+
+@dataclass
+class Habits:
+    """What a loop shows besides its calls."""
+
+    loose: dict[int, int] = field(default_factory=dict)  # as `loose_storages` found them before the forward
+    inputs: dict[nn.Module, Any] = field(default_factory=dict)  # of each module that it calls, without values
+    checkpointed: set[nn.Module] = field(default_factory=set)  # by the loop itself
+    loaded: list[Loaded] = field(default_factory=list)  # the latest batches
+    zeroing: Zeroing = "before-forward"
+    keeps_variables: bool = False
+
+
+def read_loop(step: TracedStep, habits: Habits, seen: Seen, accumulation: int, optimizer: Any) -> ScriptJob:
+    """The model is the largest one that ran and that the stepping `optimizer` trains."""
+    models = live_models()
+    called = holding(filter(is_trained, models), (p for each in step.modules for p in each.parameters()))
+    if not called:
+        raise ValueError("the first backward reaches no model with trainable weights")
+    model = (holding(called, parameters_of(optimizer) if optimizer else ()) or called)[0]
+    step.bind(models)
+    parts = set(model.modules())
+    first = next(each for each in step.modules if unwrap(each) in parts and each in habits.inputs)
+    loader_size = habits.loaded[-1].size if habits.loaded else None
+    extent = batches.Extent.of(habits.inputs[first], loader_size)
+    if loader_size != extent.samples:
+        seen.assume(f"The first dimension of the model's input, {extent.samples}, is the micro-batch.")
+    seq_len, whence = _longest(extent, habits.loaded)
+    names = {slot.number: at[-1] for each in step.actions for at, slot in places(each.arguments, Slot)}
+
+    def make(size: int, length: int | None) -> Any:
+        def resized(number: int, tensor: torch.Tensor) -> torch.Tensor:
+            return extent.resized(
+                tensor.detach().requires_grad_(tensor.requires_grad), size, length, names.get(number)
+            )
+
+        inputs = {number: resized(number, tensor) for number, tensor in step.inputs.items()}
+        left = {n: resized(n, each).nbytes for n, each in step.held.items()} if habits.keeps_variables else {}
+        return inputs, extent.sizes(size, length), left
+
+    def loss(_: nn.Module, batch: dict[str, Any]) -> Any:
+        return step.run(*batches.unpacked(batch))
+
+    own = {
+        each.untyped_storage().data_ptr()
+        for each in step.inputs.values()
+        if not is_fake(each) and each.untyped_storage().nbytes() <= 2 * each.nbytes
+    }
+    return ScriptJob(
+        framework="a plain loop",
+        model=model,
+        batch=batches.planner_batches(make),
+        loss=loss,
+        micro_batch=extent.samples,
+        accumulation=accumulation,
+        seq_len=seq_len,
+        seq_len_from=whence,
+        settings=seen.settings or _settings,
+        zeroing=habits.zeroing,
+        loose_bytes=sum(size for address, size in habits.loose.items() if address not in own),
+        can_accumulate=accumulation > 1 or seen.settings is not None,
+        checkpointed=frozenset(habits.checkpointed),
+    )
+
+
+def _longest(extent: batches.Extent, recent: list[Loaded]) -> tuple[int | None, str]:
+    """The model's input may be a token shorter than the batch, and the loader may be a batch ahead."""
+    widths = [(batches.width_of(each.batch), each) for each in recent if each.size and extent.axis == 0]
+    width, loaded = min(widths, key=lambda each: abs(each[0] - (extent.length or 0)), default=(0, None))
+    if not (extent.length and loaded and abs(width - extent.length) <= 1):
+        return extent.length, ""
+    samples = batches.Samples(loaded)
+    if not (samples.vary and samples.length):
+        return extent.length, ""
+    return extent.length + max(samples.length - width, 0), samples.describe()
+
+
+def _settings(plan: Plan) -> str:
+    if plan.accumulation == 1:
+        return f"load batches of {plan.micro_batch}, and step after each"
+    return (
+        f"load batches of {plan.micro_batch}, divide the loss by {plan.accumulation}, and step once in "
+        f"{plan.accumulation} batches"
+    )
