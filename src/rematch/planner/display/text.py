@@ -4,6 +4,7 @@ import textwrap
 from dataclasses import astuple
 from itertools import groupby
 
+from rematch.planner.choose.preference import contenders, preferred
 from rematch.planner.records import Block, Candidate, PlanRecord, Point, Setup
 
 _KINDS = ("weights", "grads", "optim", "activ", "recomp", "logits", "comm", "work")
@@ -101,7 +102,9 @@ def notes(plan: PlanRecord) -> list[str]:
     fastest = min(
         (each for each in plan.candidates if each.fits), key=lambda each: each.sample_seconds, default=chosen
     )
-    if fastest.sample_seconds < chosen.sample_seconds:
+    # A script's own micro-batch may be kept for other reasons, which its notes give.
+    is_preferred = chosen is preferred(contenders(plan.candidates), plan.setup.limit_bytes)
+    if fastest.sample_seconds < chosen.sample_seconds and is_preferred:
         gain = chosen.sample_seconds / fastest.sample_seconds - 1
         why = "leaves more memory" if chosen.peak_bytes < fastest.peak_bytes else "recomputes less"
         lines.append(

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from rematch._support.origin import Origin, of_file
 from rematch._support.patching import replace
 from rematch._torch.following import watch_loaders
 from rematch.planner.script import lightning, pretrained, ranks, trainer
@@ -37,7 +36,7 @@ def follow(
     _follow_autocast(undo, seen)
     _skip_compiling(forever, seen)
     _skip_empty_saves(forever)
-    ranks.follow_ranks(undo, seen, ending)
+    ranks.follow_ranks(forever, seen, ending)
     ranks.skip_fake_collectives(forever)
     take_over = functools.partial(setattr, loop, "is_active", False)
     followers: dict[str, Callable[[], None]] = {
@@ -52,7 +51,7 @@ def follow(
     for name in "lightning.pytorch", "pytorch_lightning":
         followers[name] = functools.partial(lightning.follow_lightning, undo, seen, ending, name, take_over)
     for name in "lightning.fabric", "lightning_fabric":
-        followers[name] = functools.partial(lightning.follow_fabric, undo, seen, ending, name)
+        followers[name] = functools.partial(lightning.follow_fabric, forever, seen, ending, name)
     try:
         trainer.read_launcher(seen)
     except (ValueError, OSError) as error:
@@ -81,9 +80,20 @@ def _skip_compiling(forever: ExitStack, seen: Seen) -> None:
     def compile(model: Any = None, **options: Any) -> Any:
         if model is None:
             return functools.partial(compile, **options)
-        is_users = isinstance(model, nn.Module) or of_file(sys._getframe(1).f_code.co_filename) is Origin.USER
-        seen.compiled |= is_users and not options.get("disable")
+        if options.get("disable") or not isinstance(model, nn.Module):
+            return model if options.get("disable") else noting(model)
+        seen.compiled = True
         return model
+
+    def noting(function: Any) -> Any:
+        """Libraries compile functions that this job never calls."""
+
+        @functools.wraps(function)
+        def called(*args: Any, **kwargs: Any) -> Any:
+            seen.compiled = True
+            return function(*args, **kwargs)
+
+        return called
 
     replace(forever, torch, "compile", compile)
     replace(

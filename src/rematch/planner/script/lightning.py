@@ -36,6 +36,13 @@ def follow_fabric(undo: ExitStack, seen: Seen, ending: Ending, package: str) -> 
 
     replace(undo, kind, "__init__", __init__)
     replace(undo, kind, "no_backward_sync", no_backward_sync)
+    # Its hook refuses any backward but `fabric.backward`.
+    replace(
+        undo,
+        sys.modules[f"{package}.wrappers"]._FabricModule,
+        "_register_backward_hook",
+        lambda _, output: output,
+    )
     replace(undo, kind, "save", lambda *args, **kwargs: None)
 
 
@@ -132,7 +139,8 @@ def _read(seen: Seen, trainer: Any, first: Any, more: tuple[Any, ...]) -> Script
                 vars(each).update(update=_ignore, forward=_no_metric, compute=_no_metric)
 
     def loss(_: nn.Module, batch: dict[str, Any]) -> Any:
-        return model.training_step(batches.unpacked(batch), *more)
+        with trainer.precision_plugin.train_step_context():
+            return model.training_step(batches.unpacked(batch), *more)
 
     def settings(plan: Plan) -> str:
         return (
@@ -157,7 +165,6 @@ def _read(seen: Seen, trainer: Any, first: Any, more: tuple[Any, ...]) -> Script
         settings,
         "after-forward",
         loose,
-        under_autocast="mixed" in str(seen.precision),
     )
 
 

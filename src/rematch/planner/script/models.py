@@ -11,15 +11,21 @@ from rematch.planner.model.wrappers import unwrap
 
 
 def live_models() -> list[nn.Module]:
-    """The modules with parameters that no other module holds, without their wrappers. The largest comes first."""
+    """As `live_roots`, without their wrappers."""
+    return list(dict.fromkeys(map(unwrap, live_roots())))
+
+
+def live_roots() -> list[nn.Module]:
+    """The modules with parameters that no other module holds. The largest comes first."""
     modules = [
         each
         for each in gc.get_objects()
         if issubclass(type(each), nn.Module) and {CHILDREN, PARAMETERS} <= vars(each).keys()
     ]
     held = {id(child) for module in modules for child in children(module).values()}
-    roots = {id(unwrap(each)): unwrap(each) for each in modules if id(each) not in held}
-    return sorted(filter(size_of, roots.values()), key=size_of, reverse=True)
+    return sorted(
+        (each for each in modules if id(each) not in held and size_of(each)), key=size_of, reverse=True
+    )
 
 
 def size_of(model: nn.Module) -> int:

@@ -18,7 +18,7 @@ from rematch.planner.measure.driver import StepDriver
 from rematch.planner.model.blocks import find_blocks
 from rematch.planner.precision import PRECISIONS, Dtypes
 from rematch.planner.predict.activations import KEEP_ALL
-from rematch.planner.request import Request
+from rematch.planner.request import LONGEST, Request
 from rematch.planner.result import NothingFits, Plan
 from rematch.planner.script import optimizers, wording
 from rematch.planner.script.models import live_models, tensors_of
@@ -59,6 +59,7 @@ def plan_script(job: ScriptJob, seen: Seen, options: dict[str, Any], name: str) 
             request = replace(request, micro_batch=job.micro_batch)
             plan = _answer(given, request)
         plan, comparison = _against_the_script(plan, given, request, job, own, options)
+    plan = replace(plan, model=replace(plan.model, attention=seen.attention or plan.model.attention))
     notes = [
         wording.what_was_read(job, plan, read, options, own),
         *wording.assumptions(job, seen),
@@ -67,8 +68,7 @@ def plan_script(job: ScriptJob, seen: Seen, options: dict[str, Any], name: str) 
         *[COMPILED] * seen.compiled,
         *wording.how_to_train(job, plan, options),
     ]
-    attention = seen.attention or plan.model.attention
-    return replace(plan, notes=tuple(notes), model=replace(plan.model, attention=attention))
+    return replace(plan, notes=tuple(notes))
 
 
 def _try_once(given: Given, loss: ScriptLoss, job: ScriptJob, seen: Seen) -> None:
@@ -77,7 +77,7 @@ def _try_once(given: Given, loss: ScriptLoss, job: ScriptJob, seen: Seen) -> Non
     with prepared(given, request) as subject:
         precision = PRECISIONS[seen.precision if seen.precision in PRECISIONS else "bf16-mixed"]
         driver = StepDriver(subject.model, {}, functools.partial(job.batch, seq_len=job.seq_len), loss, False)
-        loss.has_no_autocast = not job.under_autocast
+        loss.has_no_autocast = True
         driver.record(job.micro_batch, Dtypes(precision, False))
         loss.has_no_autocast = False
 
@@ -95,6 +95,8 @@ def _options_read(job: ScriptJob, seen: Seen, loss: ScriptLoss, options: dict[st
     if size := options.get("micro_batch"):  # one that does not divide the script's step rounds it up
         share = math.ceil(share / size) * size
     read: dict[str, Any] = {"devices": devices, "global_batch": share * devices, "seq_len": job.seq_len}
+    if options.get("seq_len") == LONGEST:
+        read["micro_batch"] = 1
     read["precision"] = _precision(job.model, seen, loss, options)
     if "optimizer" not in options:
         read["optimizer"] = _optimizer(job.model, seen)

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from rematch._support.patching import after_import, replace
-from rematch._torch.modules import FSDP_WRAPPED
+from rematch._torch.modules import FSDP_WRAPPED, children
 from rematch._torch.planning_fakes import is_fake
 from rematch.planner.nested import tensors_in
 from rematch.planner.options import not_data_parallel
@@ -113,7 +113,7 @@ def _thin(undo: ExitStack, seen: Seen, kind: Any, child: str, read: Any) -> None
 
     def __init__(self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         nn.Module.__init__(self)
-        self.add_module(child, module)
+        children(self)[child] = module
         vars(self).update(_rematch_thin=True, require_backward_grad_sync=True)
         read(inspect.signature(stock).bind(self, module, *args, **kwargs).arguments)
 
@@ -180,7 +180,8 @@ def _follow_fsdp(undo: ExitStack, seen: Seen) -> None:
 
     _thin(undo, seen, kind, FSDP_WRAPPED, read)
     replace(undo, kind, "clip_grad_norm_", lambda *args, **kwargs: torch.ones(()))
-    replace(undo, kind, "apply", nn.Module.apply)
+    for name in "apply", "named_parameters", "named_buffers":
+        replace(undo, kind, name, getattr(nn.Module, name))
     if hasattr(library, "fully_shard"):
         fully_shard.state = library.fully_shard.state  # type: ignore[attr-defined]
         replace(undo, library, "fully_shard", fully_shard)

@@ -61,7 +61,6 @@ class ScriptJob:
     )
     waiting_bytes: int = 0  # batches that wait on the device
     can_accumulate: bool = True
-    under_autocast: bool = False  # the framework, and not `loss`, enters it
     checkpointed: frozenset[nn.Module] = frozenset()  # in a way that `loss` does not repeat
 
 

@@ -41,9 +41,9 @@ class ScriptLoss:
 
         def __enter__(context: Any) -> Any:
             entered = stock(context)  # Its `__exit__` restores what is changed here.
-            if torch.is_autocast_enabled("cpu") and not self.is_planned and self.has_no_autocast:
+            if torch.is_autocast_enabled("cpu") and not self.is_planned:
                 self.autocast = self.autocast or torch.get_autocast_dtype("cpu")
-            elif torch.is_autocast_enabled("cpu") and self.is_planned:
+            elif torch.is_autocast_enabled("cpu"):
                 torch.set_autocast_enabled("cpu", planned is not None)
                 torch.set_autocast_dtype("cpu", planned or torch.get_autocast_dtype("cpu"))
             return entered

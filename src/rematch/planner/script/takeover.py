@@ -15,11 +15,12 @@ from rematch._support import processes
 from rematch._support.patching import replace
 from rematch._support.session import Session
 from rematch._torch.compiler import is_dynamo_tracing
+from rematch._torch.modules import class_name
 from rematch.planner.checkpointing import put_into
 from rematch.planner.model import identity
-from rematch.planner.model.wrappers import plain_modules
+from rematch.planner.model.wrappers import plain_modules, unwrap
 from rematch.planner.result import Plan
-from rematch.planner.script.models import holding, is_trained, live_models
+from rematch.planner.script.models import holding, is_trained, live_roots
 from rematch.planner.script.own_checkpoints import OwnCheckpoints
 
 _APPLIED = "plan applied"
@@ -47,7 +48,7 @@ class Takeover:
         def __init__(optimizer: Any, *args: Any, **kwargs: Any) -> None:
             stock_init(optimizer, *args, **kwargs)
             parameters = [each for group in optimizer.param_groups for each in group["params"]]
-            self._apply_to_one_of(holding(live_models(), parameters))
+            self._apply_to_one_of(holding(live_roots(), parameters))
 
         def __call__(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_tracing() or self.is_applied or self.is_busy:
@@ -62,7 +63,7 @@ class Takeover:
 
         def backward(*args: Any, **kwargs: Any) -> None:
             # Not sooner: a script may try a model out before it freezes weights or adds adapters.
-            if self.unfit is not None and not self._apply_to_one_of(live_models()):
+            if self.unfit is not None and not self._apply_to_one_of(live_roots()):
                 self._refuse(self.unfit)
             stock_backward(*args, **kwargs)
 
@@ -73,7 +74,7 @@ class Takeover:
         atexit.register(self._at_exit)
 
     def _before_forward(self, module: nn.Module) -> None:
-        called = holding(live_models(), module.parameters()) or [module]
+        called = holding(live_roots(), module.parameters()) or [module]
         if not self._apply_to_one_of(called):
             self.unfit = called[0]
 
@@ -84,7 +85,7 @@ class Takeover:
 
     def _apply_to_one_of(self, models: list[nn.Module]) -> bool:
         # The plan may be for a part, such as the transformers model inside a LightningModule.
-        parts = (part for model in models for _, part in plain_modules(model))
+        parts = (part for model in models for part in model.modules())
         model = next((part for part in parts if self._fits(part)), None)
         if model is None or self.is_applied:
             return self.is_applied
@@ -108,7 +109,7 @@ class Takeover:
         if self.session.claim(_APPLIED):
             count = sum(bool(block.recompute) for block in plan.blocks)
             _say(
-                f"{self.file} checkpoints {count} of {len(plan.blocks)} blocks of {type(model).__name__}, "
+                f"{self.file} checkpoints {count} of {len(plan.blocks)} blocks of {class_name(unwrap(model))}, "
                 "in place of any checkpointing of the script's"
             )
         return True
@@ -120,9 +121,7 @@ class Takeover:
     def _refuse(self, model: nn.Module) -> NoReturn:
         names = [block.name for block in self.plan.blocks[:1]]  # A bare number would match any list.
         alike = (
-            part
-            for _, part in plain_modules(model)
-            if "." in "".join(names) and identity.has_modules(part, names)
+            part for part in model.modules() if "." in "".join(names) and identity.has_modules(part, names)
         )
         self._end(f"{identity.mismatch(next(alike, model), self.plan)}, with `rematch plan SCRIPT`")
 

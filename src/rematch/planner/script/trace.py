@@ -27,7 +27,7 @@ class Action:
     arguments: tuple[Any, Any]  # positional and by name, with a `Slot` for each tensor
     reads: list[int]
     results: dict[Place, int]
-    autocast: torch.dtype | None
+    autocast: tuple[torch.dtype, bool] | None  # its dtype, and whether it caches converted weights
     grad: bool
     shapes: tuple[torch.Size, torch.Size] | None  # before and after, if it reshapes
     frees: list[int] = field(default_factory=list)  # what the script let go of before its next call
@@ -57,7 +57,8 @@ class Trace(TorchFunctionMode):
     def note(self, function: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         if not self.is_noting:
             return run()
-        autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+        is_cast = torch.is_autocast_enabled("cpu")
+        autocast = (torch.get_autocast_dtype("cpu"), torch.is_autocast_cache_enabled()) if is_cast else None
         self.is_noting = False
         try:
             result = run()
@@ -185,8 +186,8 @@ class TracedStep:
         """
         earlier = {number: torch.empty(size // 2, dtype=torch.float16) for number, size in left.items()}
         values = inputs | {number: look_up() for number, look_up in self.weights.items()}
-        for dtype, actions in itertools.groupby(self.actions, lambda each: each.autocast):
-            with torch.autocast("cpu", dtype) if dtype else nullcontext():
+        for cast, actions in itertools.groupby(self.actions, lambda each: each.autocast):
+            with torch.autocast("cpu", cast[0], cache_enabled=cast[1]) if cast else nullcontext():
                 for action in actions:
                     self._do(action, values, sizes)
                     for number in action.results.values():
