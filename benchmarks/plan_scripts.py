@@ -92,14 +92,16 @@ def measure(script: list[str]) -> None:
     Path("peak.txt").write_text(str(peak_bytes(lambda: runpy.run_path(script[0], run_name="__main__"))))
 
 
-def check(folder: Path, name: str) -> dict[str, object]:
+def check(folder: Path, name: str, budget: int | None = None) -> dict[str, object]:
     import torch
 
     script, size = JOBS[name]
     plan = ["-m", "rematch", "plan", "--gpu", "cpu", "--micro-batch", size, "--json", "plan.json"]
-    python(folder, *plan, *script, "never.pt")
-    peaks = [each["peak_bytes"] for each in json.loads((folder / "plan.json").read_text())["stock"]]
-    budget = sum(peaks) // 2
+    if budget is None:
+        python(folder, *plan, *script, "never.pt")
+        budget = (
+            sum(each["peak_bytes"] for each in json.loads((folder / "plan.json").read_text())["stock"]) // 2
+        )
     text = python(folder, *plan, "--memory", budget, "--headroom", "3%", *script, "never.pt")
     made = json.loads((folder / "plan.json").read_text())
     os.environ["PRECISION"] = made["setup"]["precision"]

@@ -37,7 +37,7 @@ class Classifier(lightning.LightningModule):
 
 
 lightning.seed_everything(0)
-loader = DataLoader(TensorDataset(torch.randn(48, 3, 32, 32), torch.randint(10, (48,))), 16)
+loader = DataLoader(TensorDataset(torch.randn(32, 3, 32, 32), torch.randint(10, (32,))), 16)
 model = Classifier()
 trainer = lightning.Trainer(max_epochs=1, limit_val_batches=1, enable_checkpointing=False, logger=False)
 trainer.fit(model, loader, loader)

@@ -5,6 +5,8 @@ import dataclasses
 import gc
 import pickle
 import re
+import types
+import warnings
 import weakref
 
 import pytest
@@ -14,6 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+import plan_scripts
 import rematch
 from plan_cases import llama
 from rematch.planner.records import RecomputedModule
@@ -244,3 +247,88 @@ def test_run_sees_the_keywords_of_a_planned_block(stack, half_way):
     expected = gradient(False, torch.enable_grad())
     assert not torch.equal(gradient(True, torch.enable_grad()), expected)
     assert torch.equal(gradient(True, rematch.enabled()), expected)
+
+
+def block_runs(model, ids):
+    runs = []
+    hook = model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: runs.append(0))
+    model(ids, labels=ids).loss.backward()
+    hook.remove()
+    return len(runs)
+
+
+@pytest.fixture(scope="module")
+def for_llama():
+    pytest.importorskip("transformers", minversion="5")
+    job = {"seq_len": 16, "gpu": "A40", "micro_batch": 2, "precision": "32-true", "checkpointing": "none"}
+    return rematch.plan(llama(32, 2), **job), torch.zeros(2, 16, dtype=torch.int64)
+
+
+def test_the_plan_holds_under_trls_default_checkpointing(for_llama, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    import transformers
+
+    (plan, ids), runs = for_llama, []
+    plan_scripts.prepare(tmp_path)
+    model = plan.apply(llama(32, 2))
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: runs.append(0))
+    arguments = trl.SFTConfig(
+        tmp_path / "out", max_steps=1, use_cpu=True, bf16=False, save_strategy="no", pad_to_multiple_of=None
+    )
+    data = datasets.Dataset.from_dict({"input_ids": (ids + 5).tolist()})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    with pytest.warns(UserWarning, match="It stays off, and the plan holds"):
+        trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer).train()
+    assert len(runs) == 1
+
+
+def test_a_forward_that_a_library_replaces_is_checkpointed_again(for_llama):
+    plan, ids = for_llama
+    model = everywhere(plan, RecomputedModule("mlp", (), ())).apply(llama(32, 2))
+    mlp = model.model.layers[0].mlp
+    mlp.forward = types.MethodType(type(mlp).forward, mlp)
+    assert block_runs(model, ids) == block_runs(copy.deepcopy(model).train(), ids) == 2
+
+
+def test_what_was_planned_brings_no_warning(for_llama):
+    plan, ids = for_llama
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "rematch")
+        model = plan.apply(llama(32, 2))
+        assert block_runs(model, ids) == block_runs(model, ids[:1]) == 1
+        with torch.no_grad():
+            model(ids.repeat(4, 1))
+
+
+def test_another_attention_a_larger_batch_and_another_precision_are_warned_of(for_llama):
+    plan, ids = for_llama
+    with pytest.warns(UserWarning, match="made for sdpa attention and this model uses eager"):
+        plan.apply(llama(32, 2, attn_implementation="eager"))
+    model = plan.apply(llama(32, 2))
+    with pytest.warns(UserWarning, match=r"3\.00 times the size"):
+        model(ids.repeat(1, 3))
+    model.set_attn_implementation("eager")
+    with pytest.warns(UserWarning, match="this model uses eager"):
+        model(ids)
+    mixed = dataclasses.replace(plan, setup=dataclasses.replace(plan.setup, precision="bf16-mixed"))
+    with pytest.warns(UserWarning, match="computes in float32"):
+        mixed.apply(llama(32, 2))(ids)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_on_top_of_a_plan_is_warned_of(stack, half_way, reentrant):
+    model = half_way.apply(stack())
+    with pytest.warns(UserWarning, match="`2` is checkpointed again"):
+        checkpoint(model[2], model[:2](X), use_reentrant=reentrant).sum().backward()
+
+
+def test_offloaded_inputs_give_the_same_gradients(stack, half_way, assert_same_gradients):
+    plan = everywhere(half_way, RecomputedModule("", (), ()))
+    model = dataclasses.replace(plan, setup=dataclasses.replace(plan.setup, offload=("inputs",))).apply(
+        stack()
+    )
+    inputs = []
+    model[1].register_forward_pre_hook(lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage())))
+    held = loss(model)
+    assert held.requires_grad and inputs[0]() is None  # The checkpoint holds a copy.
+    assert_same_gradients(stack(), model, loss)

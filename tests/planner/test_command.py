@@ -12,6 +12,7 @@ import rematch
 from processes import ROOT, chromium
 from rematch import Plan
 from rematch.cli import plan
+from rematch.planner.display import text
 
 FACTORIES = """
 import torch
@@ -75,8 +76,7 @@ def test_the_table_marks_the_choice_and_the_json_is_the_plan(run):
     plan = Plan.load("plan.json")
     assert status == 0 and output.strip() == str(plan)
     assert re.findall(r"^(.) +(\d+) +\d+ .*%", output, re.MULTILINE) == [(" ", "1"), (" ", "2"), ("*", "4")]
-    speed = re.search(r"about ([\d,]+) tokens/s", output)[1]
-    assert int(speed.replace(",", "")) == pytest.approx(4 * 128 / plan.step_seconds, rel=0.01)
+    assert " to ".join(text.speed_range(plan, plan.chosen)) + " tokens/s" in output
     assert [block.name for block in plan.blocks] == ["1", "2"]
 
 

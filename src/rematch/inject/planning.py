@@ -7,6 +7,7 @@ import functools
 import gc
 import importlib
 import os
+import re
 import sys
 import threading
 import traceback
@@ -69,7 +70,7 @@ class Planning:
         from rematch.planner.script.reading import Seen
 
         gpu = self.options.get("gpu", "cuda" if torch.cuda.is_available() else "cpu")
-        self.seen = Seen(on_gpu=gpu.lower() != "cpu", devices=(launched_as() or (0, 1))[1])
+        self.seen = Seen(gpu.strip().lower() != "cpu", session.folder, devices=(launched_as() or (0, 1))[1])
         self.followers = follow(
             self.undo, self.forever, self.seen, self, lambda: setattr(self.files, "diverts_new_files", True)
         )
@@ -123,17 +124,17 @@ class Planning:
                 f"plan on a machine with a GPU; or {_FACTORY}"
             )
         return (
-            f"{where}the script failed before its first training step ({words}).\nWhile it is planned its models "
-            f"have no weights and give made-up results. If it runs without rematch, {_FACTORY}"
+            f"{where}the script failed before its first training step ({words}).\nIf it runs without rematch, it may "
+            f"need its model's weights or results, which planning leaves out: {_FACTORY}"
         )
 
 
 def _planning_failure(error: BaseException) -> str:
     cause = error.__cause__
-    if isinstance(error, ValueError) and cause and "failed on fake tensors" in str(error):
-        where = _line(traceback.extract_tb(cause.__traceback__))
-        cure = "give --optimizer" if str(error).startswith("the optimizer") else _FACTORY
-        return f"{where}{str(error).partition(chr(10) + 'The batch was')[0]}\nTo plan all the same, {cure}"
+    if isinstance(error, ValueError) and cause is not None:  # raised in the script's own step
+        words = re.split(r"\nThe batch was|\. Pass a `loss`", str(error))[0]
+        cure = "give --optimizer" if words.startswith("the optimizer") else _FACTORY
+        return f"{_line(traceback.extract_tb(cause.__traceback__))}{words}\nTo plan all the same, {cure}"
     if isinstance(error, ValueError | ImportError | OSError):
         return str(error)
     return f"{''.join(traceback.format_exception(error))}The script's step could not be read: {_FACTORY}"

@@ -23,6 +23,15 @@ from rematch.planner.ops import draws_random_numbers, family_of
 from rematch.planner.records import Block, PlanRecord, RecomputedModule
 from rematch.policies import call_site
 
+_TRAINS_IN_EVAL = "_rematch_trains_in_eval"
+
+
+def may_train_in_eval(model: nn.Module) -> None:
+    """Scripts often leave a model in eval mode, as `from_pretrained` returns it. It needs no cache either."""
+    for module in model.modules():
+        if "config" in vars(module):
+            vars(module)[_TRAINS_IN_EVAL] = True
+
 
 def put_into(model: nn.Module, plan: PlanRecord, for_command: bool = False) -> PlanGuard:
     offload = "inputs" in plan.setup.offload
@@ -33,6 +42,8 @@ def put_into(model: nn.Module, plan: PlanRecord, for_command: bool = False) -> P
         }
         for block in plan.blocks
     }
+    if for_command:
+        may_train_in_eval(model)
     guard = PlanGuard(plan, for_command)
     guard.attach(model, wraps)
     return guard
@@ -176,7 +187,8 @@ def _cache_makers(modules: dict[str, nn.Module], blocks: Sequence[str]) -> Itera
 def _train_without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     """A recomputation would add to the cache a second time. transformers' own checkpointing turns it off too."""
     is_given = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
-    if module.training and torch.is_grad_enabled() and not is_given:
+    trains = module.training or (vars(module).get(_TRAINS_IN_EVAL) and not kwargs.get("use_cache"))
+    if trains and torch.is_grad_enabled() and not is_given:
         positional = list(inspect.signature(module.forward).parameters)[: len(args)] if len(args) > 1 else ()
         if "use_cache" not in positional:
             return args, {**kwargs, "use_cache": False}

@@ -102,7 +102,7 @@ class _BlockCheck:
         self.guard, self.name, self.regions = guard, name, regions
 
     def __call__(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        if is_compiling() or not (block.training and torch.is_grad_enabled()):
+        if is_compiling() or not torch.is_grad_enabled():
             return
         guard = self.guard
         # The plan's own recomputations call `forward`, and so run no hook of the block.

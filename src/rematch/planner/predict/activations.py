@@ -63,6 +63,7 @@ class Replay:
                     self.needed[save.buffer] = max(save.release, self.needed.get(save.buffer, 0))
             elif save.buffer in offloaded:
                 self.spared.add(save)
+        self.inspected = {save.buffer for save in self.spared if save.buffer and step.loop.is_checked}
         self.inputs = [each for each in call.inputs if each not in offloaded]
         self.offloaded = sum(each.size for each in set(call.inputs)) if offloads else 0
         # Every checkpoint saves the CPU generator's state, which counts only if the device is the CPU.
@@ -111,6 +112,8 @@ class Replay:
         peak = int(curve(inner, self.stop - start + 1).max())
         made = [(self.tick + 1, until, each.size) for each, until in self.needed.items()]
         fetched = (self.tick, max(self.done, self.tick + 1), self.offloaded)
+        end = self.call.end
+        made += [(each.death, end, each.size) for each in self.inspected - kept if each.death < end]
         return [(self.tick, self.tick + 1, peak + state), *made, (start, self.done, state), fetched]
 
 

@@ -134,10 +134,10 @@ class Samples:
 
     def __init__(self, loaded: Loaded) -> None:
         self.collate, dataset = loaded.collate, loaded.dataset
-        self.total = len(dataset) if hasattr(dataset, "__len__") else None
+        self.total = None if isinstance(dataset, IterableDataset) else len(dataset)
         most = _MOST_SCANNED if tokens_of(loaded.batch) is not None else _CANDIDATES
         samples: Iterator[Any]
-        if isinstance(dataset, IterableDataset) or self.total is None:
+        if self.total is None:
             samples = itertools.islice(dataset, most)
         else:  # Every pass covers the whole dataset, which may be sorted.
             stride = max(self.total // _ALIKE, 1)
@@ -182,6 +182,14 @@ class Samples:
         return self.collate([dict(each) if type(each) is dict else each for each in samples])  # some pop keys
 
 
+def samples_of(loaded: Loaded) -> Samples | None:
+    """None where the dataset or its collator works only with the loader's own sampler or workers."""
+    try:
+        return Samples(loaded)
+    except Exception:
+        return None
+
+
 def batch_function(
     loaded: Loaded | None, batch: Any, size: int | None
 ) -> tuple[Callable[..., Any], Extent, str]:
@@ -191,8 +199,7 @@ def batch_function(
         return [(place, tensor.dim()) for place, tensor in places(value)]
 
     make: Callable[[int, int | None], Any]
-    if loaded and loaded.size and layout(loaded.batch) == layout(batch):
-        samples = Samples(loaded)
+    if loaded and loaded.size and layout(loaded.batch) == layout(batch) and (samples := samples_of(loaded)):
         make, extent = samples.batch, Extent(size or loaded.size, samples.length)
         whence = samples.describe() if samples.vary and samples.length else ""
     else:

@@ -55,9 +55,10 @@ def follow_lightning(undo: ExitStack, seen: Seen, ending: Ending, package: str, 
     def __init__(trainer: Any, **options: Any) -> None:
         options = _on_one_cpu(seen, ending, options) | {"num_sanity_val_steps": 0, "sync_batchnorm": False}
         if options.get("logger") is not False:
-            options["logger"] = importlib.import_module(f"{package}.loggers.logger").DummyLogger()
-        stock_init(trainer, **options | {"profiler": None})
+            options["logger"] = importlib.import_module(f"{package}.loggers").CSVLogger(seen.scratch)
+        stock_init(trainer, **options | {"profiler": None, "default_root_dir": seen.scratch})
 
+    @functools.wraps(stock_fit)  # LightningCLI reads the signatures.
     def fit(trainer: Any, model: Any, *args: Any, **options: Any) -> None:
         if trainer.progress_bar_callback is not None:
             trainer.progress_bar_callback.disable()
@@ -72,7 +73,7 @@ def follow_lightning(undo: ExitStack, seen: Seen, ending: Ending, package: str, 
 
     replace(undo, kind, "__init__", __init__)
     replace(undo, kind, "fit", fit)
-    replace(undo, kind, "validate", lambda *args, **kwargs: [{}])
+    replace(undo, kind, "validate", functools.wraps(kind.validate)(lambda *args, **kwargs: [{}]))
     replace(undo, kind, "save_checkpoint", lambda *args, **kwargs: None)
 
 

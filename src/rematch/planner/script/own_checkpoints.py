@@ -45,6 +45,8 @@ class OwnCheckpoints:
         for module in model.modules():
             if vars(module).get("gradient_checkpointing") is True:
                 vars(module)["gradient_checkpointing"] = False
+                if not module.training:  # They checkpoint only in training mode.
+                    continue
                 self.whole |= self.blocks & {module}
                 lists = [each for each in module.children() if isinstance(each, nn.ModuleList)]
                 # Layers without a flag of their own follow that of the module that lists them.

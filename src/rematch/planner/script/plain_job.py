@@ -89,8 +89,8 @@ def _longest(extent: batches.Extent, recent: list[Loaded]) -> tuple[int | None, 
     width, loaded = min(widths, key=lambda each: abs(each[0] - (extent.length or 0)), default=(0, None))
     if not (extent.length and loaded and abs(width - extent.length) <= 1):
         return extent.length, ""
-    samples = batches.Samples(loaded)
-    if not (samples.vary and samples.length):
+    samples = batches.samples_of(loaded)
+    if not (samples and samples.vary and samples.length):
         return extent.length, ""
     return extent.length + max(samples.length - width, 0), samples.describe()
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from rematch.planner.answer import answer
+from rematch.planner.checkpointing import may_train_in_eval
 from rematch.planner.choose.preference import contenders
 from rematch.planner.describe import describe
 from rematch.planner.loop import Loop
@@ -34,12 +35,13 @@ _TRUE = {torch.float32: "32-true", torch.bfloat16: "bf16-true", torch.float16: "
 
 def plan_script(job: ScriptJob, seen: Seen, options: dict[str, Any], name: str) -> Plan:
     """The plan, whether or not it fits. It changes the script's objects, which never train afterwards."""
-    model, loss = job.model, ScriptLoss(job.loss)
+    model, loss = job.model, ScriptLoss(job.loss, job.model)
     wrapped = remove_wrappers(model)
+    may_train_in_eval(model)
     own = OwnCheckpoints(find_blocks(model, options.get("blocks")).values(), probing=True)
     own.switch_off(model)
     own.note({*wrapped, *job.checkpointed, *(own.blocks if seen.checkpoints_all else ())})
-    given = Given(model, job.batch, loss, _loop(job, seen), name)
+    given = Given(model, job.batch, loss, name=name)
     if options.get("seq_len") and job.seq_len is None:
         raise ValueError(
             "--seq-len needs a batch of token ids, and the script's has none: change its data instead"
@@ -50,6 +52,7 @@ def plan_script(job: ScriptJob, seen: Seen, options: dict[str, Any], name: str) 
         own.probing, loss.is_planned = False, True
         read = _options_read(job, seen, loss, options)
         request = Request(**read | options)
+        given = replace(given, loop=_loop(job, seen, request))
         try:
             plan = _answer(given, request)
         except ValueError as error:
@@ -64,7 +67,7 @@ def plan_script(job: ScriptJob, seen: Seen, options: dict[str, Any], name: str) 
         wording.what_was_read(job, plan, read, options, own),
         *wording.assumptions(job, seen),
         *comparison,
-        *plan.notes,
+        *(wording.with_global_batch(each, plan) for each in plan.notes),
         *[COMPILED] * seen.compiled,
         *wording.how_to_train(job, plan, options),
     ]
@@ -104,7 +107,7 @@ def _options_read(job: ScriptJob, seen: Seen, loss: ScriptLoss, options: dict[st
         read["loss"] = "fused"
     if seen.no_sync is not None or job.accumulation > 1:
         read["no_sync"] = bool(seen.no_sync)
-    if "strategy" in options:
+    if options.get("strategy", seen.strategy) != seen.strategy:
         return read
     strategy = seen.strategy
     if isinstance(strategy, dict) and strategy.get("zero_optimization", {}).get("stage", 0) == 0:
@@ -153,7 +156,7 @@ def _optimizer(model: nn.Module, seen: Seen) -> Any:
     return seen.optimizer_name or "sgd"
 
 
-def _loop(job: ScriptJob, seen: Seen) -> Loop:
+def _loop(job: ScriptJob, seen: Seen, request: Request) -> Loop:
     """Other models count with their gradients and two moments, if an optimizer has their weights."""
     own = set(map(id, tensors_of([job.model])))
     others = [each for each in live_models() if not own >= set(map(id, each.parameters()))]
@@ -163,10 +166,13 @@ def _loop(job: ScriptJob, seen: Seen) -> Loop:
         for each in tensors_of(others)
         if id(each) not in own
     )
+    is_sharded = job.shards_others and request.job.parallelism.shards_weights and request.devices > 1
+    if held and is_sharded:  # with room to gather an embedding and a head, or a block and the next
+        held = held // request.devices + 2 * max(each.nbytes for each in tensors_of(others))
     if held:
-        seen.assume(wording.other_models(others, held))
+        seen.assume(wording.other_models(others, held, is_sharded))
     loose = job.loose_bytes if torch.cuda.is_initialized() or not seen.on_gpu else 0
-    return Loop(held + loose + job.waiting_bytes, job.zeroing)
+    return Loop(held + loose + job.waiting_bytes, job.zeroing, is_checked=True)
 
 
 def _against_the_script(

@@ -50,7 +50,7 @@ _FOR_LOADING = (
 def follow_pretrained(undo: ExitStack, seen: Seen, ending: Ending) -> None:
     library: Any = sys.modules["transformers.modeling_utils"]
     base = library.PreTrainedModel
-    stock_save, stock_config = base.save_pretrained, vars(base)["_from_config"].__func__
+    stock_config = vars(base)["_from_config"].__func__
 
     def from_pretrained(kind: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
         try:
@@ -63,10 +63,10 @@ def follow_pretrained(undo: ExitStack, seen: Seen, ending: Ending) -> None:
             options["attn_implementation"] = _attention(seen, asked)
         return stock_config(kind, config, **options)
 
-    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
-        """Even a small model's files would replace those of the one that was trained."""
-        if not has_weightless(model) and not Path(args[0] if args else kwargs["save_directory"]).exists():
-            stock_save(model, *args, **kwargs)
+    def save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        """Only the config, which is all that `from_pretrained` now reads."""
+        model.config.architectures, model.config.dtype = [type(model).__name__], model.dtype
+        model.config.save_pretrained(save_directory)
 
     replace(undo, base, "from_pretrained", classmethod(from_pretrained))
     replace(undo, base, "_from_config", classmethod(_from_config))

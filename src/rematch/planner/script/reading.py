@@ -19,6 +19,7 @@ class Seen:
     """Each part of the follower writes here what it sees as the script sets itself up."""
 
     on_gpu: bool  # whether the plan is for one
+    scratch: str  # a folder that goes when the command ends
     devices: int = 1
     strategy: str | dict[str, Any] | None = None  # a name, or a DeepSpeed configuration
     replicates: bool = False  # whether the framework would take DDP for several devices
@@ -61,6 +62,7 @@ class ScriptJob:
     )
     waiting_bytes: int = 0  # batches that wait on the device
     can_accumulate: bool = True
+    shards_others: bool = False  # its other models are sharded if the trained one is
     checkpointed: frozenset[nn.Module] = frozenset()  # in a way that `loss` does not repeat
 
 

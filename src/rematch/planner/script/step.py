@@ -12,16 +12,19 @@ from rematch._support.patching import replace
 from rematch._torch.following import outside_dispatch_modes
 from rematch._torch.planning_fakes import LightFake
 from rematch.planner.model.steps import Loss
+from rematch.planner.nested import map_tensors
 from rematch.planner.script.weightless import made_up
 
 _READERS = ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "__format__")
+_CHECKS = ("unique", "equal", "allclose")  # as torchmetrics makes of its inputs
 
 
 class ScriptLoss:
     """Where the script has an autocast of its own, the planner's covers just what that does."""
 
-    def __init__(self, loss: Loss) -> None:
+    def __init__(self, loss: Loss, model: nn.Module) -> None:
         self.loss = loss
+        self._modes = {module: module.training for module in model.modules()}
         self.is_planned = False  # until then a run only shows what the script does
         self.autocast: torch.dtype | None = None  # the script's own
         self.has_no_autocast = False  # around the script's code, even in a mixed precision
@@ -29,6 +32,8 @@ class ScriptLoss:
 
     def __call__(self, model: nn.Module, batch: Any) -> Any:
         planned = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+        for module, is_training in self._modes.items():  # The planner takes a model out of eval mode.
+            module.training = is_training
         with ExitStack() as undo:
             if self.autocast or self.has_no_autocast:
                 undo.enter_context(_without_autocast())
@@ -68,7 +73,12 @@ class ScriptLoss:
                 value = getattr(made_up(tensor), name)(*args, **kwargs)
             return value and tensor.dtype != torch.bool if name == "__bool__" else value
 
+        def on_values(stock: Any, *args: Any, **kwargs: Any) -> Any:
+            return stock(*(args if self._depth else map_tensors(made_up, args)), **kwargs)
+
         replace(undo, nn.Module, "__call__", __call__)
+        for name in _CHECKS:
+            replace(undo, torch, name, functools.partial(on_values, getattr(torch, name)))
         for name in _READERS:
             replace(undo, LightFake, name, functools.partialmethod(read, name))
 

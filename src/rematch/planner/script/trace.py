@@ -159,7 +159,7 @@ class TracedStep:
         """The whole number by which the loss was divided last, as gradient accumulation does; else 1."""
         for action in reversed(self.actions):
             if self.losses[0] in action.results.values():
-                last = action.arguments[0][-1]
+                last: Any = (None, *action.arguments[0])[-1]
                 divides = getattr(action.function, "__name__", "") in _DIVISIONS and type(last) is int
                 return max(last, 1) if divides else 1
         return 1

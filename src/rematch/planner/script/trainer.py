@@ -230,6 +230,7 @@ def _read(seen: Seen, trainer: Any, first: Any) -> ScriptJob:
         model = trainer.accelerator.unwrap_model(
             trainer.accelerator.prepare_model(model, evaluation_mode=True)
         )
+    model.train()
     trainer.current_gradient_accumulation_steps = steps
 
     def loss(model: nn.Module, batch: dict[str, Any]) -> Any:
@@ -263,6 +264,7 @@ def _read(seen: Seen, trainer: Any, first: Any) -> ScriptJob:
         "before-forward",
         loose,
         waiting,
+        shards_others=hasattr(trainer, "ref_model"),
     )
 
 

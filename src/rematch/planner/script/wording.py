@@ -59,9 +59,17 @@ def assumptions(job: ScriptJob, seen: Seen) -> Iterator[str]:
     yield f"Assumed: {' '.join(sentences)}"
 
 
-def other_models(models: list[nn.Module], held: int) -> str:
+def other_models(models: list[nn.Module], held: int, is_sharded: bool) -> str:
     names = ", ".join(dict.fromkeys(type(each).__name__ for each in models[:3]))
-    return f"The script's other modules ({names}) stay whole on each device, where they hold {size(held)}."
+    how = "are sharded too" if is_sharded else "stay whole on the devices"
+    return f"The script's other modules ({names}) {how}, and hold {size(held)} on each."
+
+
+def with_global_batch(hint: str, plan: Plan) -> str:
+    """For a script, --devices alone would multiply the global batch, and the hint was planned without that."""
+    if hint.startswith("--devices") and "--global-batch" not in hint:
+        return f"--global-batch {plan.setup.global_batch} {hint}"
+    return hint
 
 
 def one_size_only(job: ScriptJob, error: Exception) -> str:
