@@ -24,6 +24,7 @@ JOBS = {  # the script with its arguments, and its micro-batch
         4,
     ),
     "trainer": (["trainer_lora.py"], 4),
+    "trainer-plain": (["trainer_lora.py", "--no-checkpointing"], 4),
     "sft": (["trl_sft.py", "--cpu"], 4),
     "dpo": (["trl_dpo.py"], 2),
     "lightning": (["lightning_module.py"], 16),

@@ -11,4 +11,5 @@ Zeroing = Literal["before-forward", "after-forward", "in-place"]
 class Loop:
     resident_bytes: int = 0  # other models, and data that stays on the device
     zeroing: Zeroing = "before-forward"
-    is_checked: bool = False  # `rematch run` may hold all that a region saves until the region's forward ends
+    # `rematch run` may hold all that a region saves until its forward ends, and copies a small constant input.
+    is_checked: bool = False

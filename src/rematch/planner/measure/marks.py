@@ -49,6 +49,7 @@ class BlockMarks:
             call = ModuleRun(
                 block, path, self.tape.mark(), list(filter(None, map(self.writer.buffer_of, given)))
             )
+            call.constants = call.inputs[:1] if given and not given[0].requires_grad else []
             (outer[0].parts if outer else self.step.calls).append(call)
             first, self.open = len(self.tape.buffers), (*outer, call)
             try:

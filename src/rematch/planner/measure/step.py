@@ -24,6 +24,7 @@ class ModuleRun:
     end: int = 0
     born: list[Buffer] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
+    constants: list[Buffer] = field(default_factory=list)  # its first input, if that needs no gradient
     parts: list["ModuleRun"] = field(default_factory=list)
     backward: int | None = None  # when the gradient of its output arrives
     recompute: int | None = None  # when the backward first needs something that it saved

@@ -16,6 +16,7 @@ from rematch.planner.measure.curves import Curve, curve
 from rematch.planner.measure.step import ModuleRun, RecordedStep
 from rematch.planner.measure.tape import Buffer, Save, Span
 from rematch.planner.records import MemoryKind
+from rematch.state.kinds.copies import LARGEST_GUESS
 
 # For one block: the modules that are checkpointed, "" being the block itself, and the results that each keeps.
 Choice = tuple[tuple[str, frozenset[str]], ...]
@@ -64,6 +65,8 @@ class Replay:
             elif save.buffer in offloaded:
                 self.spared.add(save)
         self.inspected = {save.buffer for save in self.spared if save.buffer and step.loop.is_checked}
+        copied = (each.size for each in call.constants if each.size <= LARGEST_GUESS)
+        self.copied = sum(copied) if step.loop.is_checked else 0
         self.inputs = [each for each in call.inputs if each not in offloaded]
         self.offloaded = sum(each.size for each in set(call.inputs)) if offloads else 0
         # Every checkpoint saves the CPU generator's state, which counts only if the device is the CPU.
@@ -114,7 +117,12 @@ class Replay:
         fetched = (self.tick, max(self.done, self.tick + 1), self.offloaded)
         end = self.call.end
         made += [(each.death, end, each.size) for each in self.inspected - kept if each.death < end]
-        return [(self.tick, self.tick + 1, peak + state), *made, (start, self.done, state), fetched]
+        return [
+            (self.tick, self.tick + 1, peak + state),
+            *made,
+            (start, self.done, state + self.copied),
+            fetched,
+        ]
 
 
 class Activations:

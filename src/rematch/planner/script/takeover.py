@@ -22,6 +22,7 @@ from rematch.planner.model.wrappers import plain_modules, unwrap
 from rematch.planner.result import Plan
 from rematch.planner.script.models import holding, is_trained, live_roots
 from rematch.planner.script.own_checkpoints import OwnCheckpoints
+from rematch.state.search import bounds, cache
 
 _APPLIED = "plan applied"
 
@@ -95,6 +96,7 @@ class Takeover:
         own = OwnCheckpoints((modules[block.name] for block in plan.blocks), probing=False)
         own.switch_off(model)
         own.install(self.forever)
+        _exclude_frozen_layers(model)
         try:
             guard = put_into(model, plan, for_command=True)
         except ValueError as error:
@@ -135,6 +137,16 @@ class Takeover:
         is_silent = not (self.session.is_claimed(_APPLIED) or hasattr(sys, "last_value"))
         if os.getpid() == self.session.launcher and is_silent:
             _say(f"warning: {self.file} was never applied: the script trained no model")
+
+
+def _exclude_frozen_layers(model: nn.Module) -> None:
+    """`run` copies a small frozen parameter, which may serve as a buffer. These do not, and no plan counts that."""
+    for module in model.modules():
+        if type(module) in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d):
+            for parameter in module.parameters(recurse=False):
+                if not parameter.requires_grad:
+                    bounds.exclude(parameter)
+    cache.forget()
 
 
 def _say(words: str) -> None:
