@@ -16,7 +16,7 @@ torch.manual_seed(0)
 tokenizer = AutoTokenizer.from_pretrained("model")
 model = AutoModelForCausalLM.from_pretrained("model", dtype=torch.float32)
 model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"))
-texts = [torch.randint(3, 512, (length,)).tolist() for length in range(82, 130, 2)]
+texts = [torch.randint(3, 512, (min(length, 128),)).tolist() for length in range(82, 178, 4)]
 arguments = TrainingArguments(
     "out",
     per_device_train_batch_size=4,

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import plan_scripts
-from processes import python, torchrun
+from processes import QUICK_START, python, torchrun
 from rematch.cli import main
 from rematch.cli.plan import split
 
@@ -82,8 +82,9 @@ def pretrained(tmp_path_factory):
     ("name", "needs", "mebibytes"),
     [("plain", "torch", 42), ("sft", "trl", 56), ("lightning", "lightning", 48)],
 )
-def test_the_peak_is_predicted_and_the_weights_stay(pretrained, name, needs, mebibytes):
+def test_the_peak_is_predicted_and_the_weights_stay(pretrained, name, needs, mebibytes, monkeypatch):
     pytest.importorskip(needs)
+    monkeypatch.setenv("PYTHONPATH", str(QUICK_START), prepend=os.pathsep)
     row = plan_scripts.check(pretrained, name, mebibytes << 20)
     assert row["predicted"] == pytest.approx(row["measured"], rel=0.01)
     assert (
