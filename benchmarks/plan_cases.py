@@ -14,8 +14,8 @@ from torch.profiler import ProfilerActivity, profile
 import rematch
 from harness import peak_bytes
 
-# The last flattens the weights that DDP broadcasts when it starts.
-_COLLECTIVES = ("c10d::_reduce_scatter", "FSDP::all_gather", "aten::flatten_dense_tensors")
+COLLECTIVES = ("c10d::_reduce_scatter", "FSDP::all_gather")
+_DDP_START = "aten::flatten_dense_tensors"  # flattens the weights that DDP broadcasts
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,21 @@ def images(side: int) -> Callable[[int], dict[str, torch.Tensor]]:
         "pixel_values": torch.randn(size, 3, side, side),
         "labels": torch.randint(10, (size,)),
     }
+
+
+class Encoder(nn.Module):
+    """For tests on several ranks, where importing transformers' models would take longer than the test."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed, self.head = nn.Embedding(128, 64), nn.Linear(64, 128)
+        self.layers = nn.Sequential(
+            *(nn.TransformerEncoderLayer(64, 2, 256, 0.0, batch_first=True) for _ in range(3))
+        )
+
+    def forward(self, input_ids: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+        logits = self.head(self.layers(self.embed(input_ids)))
+        return {"loss": nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())}
 
 
 def llama(width: int = 128, layers: int = 6, vocabulary: int = 512, **changes: Any) -> nn.Module:
@@ -115,20 +130,32 @@ def distribute(model: nn.Module, plan: rematch.Plan) -> nn.Module:
     blocks = [model.get_submodule(block.name) for block in plan.blocks]
     if setup.strategy == "ddp":
         return nn.parallel.DistributedDataParallel(model)
-    if setup.strategy == "fsdp":
+    hybrid = setup.strategy.startswith("hsdp")
+    shape = (setup.devices // setup.node_devices, setup.node_devices) if hybrid else (setup.devices,)
+    if setup.strategy in ("fsdp", "hsdp"):
+        by_block = fsdp.wrap.ModuleWrapPolicy({type(block) for block in blocks})
+        groups = init_device_mesh("cpu", shape).get_all_groups()[::-1] if hybrid else None
         return fsdp.FullyShardedDataParallel(
             model,
-            auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy({type(block) for block in blocks}),
+            process_group=groups and tuple(groups),
+            sharding_strategy=fsdp.ShardingStrategy["HYBRID_SHARD" if hybrid else "FULL_SHARD"],
+            auto_wrap_policy=peft_policy(model) if hasattr(model, "peft_config") else by_block,
             mixed_precision=fsdp.MixedPrecision(half, half),
             device_id=torch.device("cpu"),
             use_orig_params=True,
         )
-    if setup.strategy == "fsdp2":
+    if setup.strategy in ("fsdp2", "hsdp2"):
         policy = fsdp.MixedPrecisionPolicy(half, half)
-        mesh = init_device_mesh("cpu", (setup.devices,))
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
         for module in (*blocks, model):
             fsdp.fully_shard(module, mesh=mesh, mp_policy=policy)
     return model
+
+
+def peft_policy(model: nn.Module) -> Callable[..., bool]:
+    from peft.utils.other import fsdp_auto_wrap_policy
+
+    return fsdp_auto_wrap_policy(model)
 
 
 def accumulate(model: Any, case: Case, plan: rematch.Plan) -> None:
@@ -136,14 +163,14 @@ def accumulate(model: Any, case: Case, plan: rematch.Plan) -> None:
     setup = plan.setup
     for left in reversed(range(plan.accumulation)):
         waits = bool(left) and setup.no_sync
-        if setup.strategy == "fsdp2":
+        if setup.strategy in ("fsdp2", "hsdp2"):
             model.set_requires_gradient_sync(not waits)
         batch = case.batch(plan.micro_batch)
         if setup.precision == "bf16-true":
             batch = {
                 name: each.bfloat16() if each.is_floating_point() else each for name, each in batch.items()
             }
-        with model.no_sync() if waits and setup.strategy in ("ddp", "fsdp") else nullcontext():
+        with model.no_sync() if waits and setup.strategy in ("ddp", "fsdp", "hsdp") else nullcontext():
             with torch.autocast("cpu", torch.bfloat16, enabled=setup.precision == "bf16-mixed"):
                 loss = model(**batch)["loss"]
             loss.backward()
@@ -194,10 +221,12 @@ def measured_peak(case: Case, plan: rematch.Plan) -> int:
             optimizer.zero_grad()
 
     gc.collect()  # or an earlier run's garbage is freed during this one, and counted against it
-    return peak_bytes(train) if plan.setup.devices == 1 else rank_peak_bytes(train)
+    return (
+        peak_bytes(train) if plan.setup.devices == 1 else rank_peak_bytes(train, (*COLLECTIVES, _DDP_START))
+    )
 
 
-def rank_peak_bytes(step: Callable[[], object]) -> int:
+def rank_peak_bytes(step: Callable[[], object], collectives: tuple[str, ...] = COLLECTIVES) -> int:
     """`peak_bytes` for a gloo rank.
 
     Sometimes gloo's worker thread is the last to let go of a collective's buffer, and the profiler does not
@@ -208,7 +237,7 @@ def rank_peak_bytes(step: Callable[[], object]) -> int:
     events, nodes = [], [(each, False) for each in profiler.profiler.kineto_results.experimental_event_tree()]
     while nodes:
         node, inside = nodes.pop()
-        collective = node.name.startswith(_COLLECTIVES) and "copy_out" not in node.name
+        collective = node.name.startswith(collectives) and "copy_out" not in node.name
         nodes += [(child, inside or collective) for child in node.children]
         if node.name == "[memory]":
             events.append((node.start_time_ns, node.extra_fields.ptr, node.extra_fields.alloc_size, inside))
@@ -221,7 +250,8 @@ def rank_peak_bytes(step: Callable[[], object]) -> int:
             unreported.add(event)
         next_size[address] = size
     held = peak = 0
-    for event in events:
+    made = {}  # what an earlier run made, and this one frees, does not count
+    for event in (each for each in events if made.setdefault(each[1], each) is not each or each[2] > 0):
         peak = max(peak, held + event[2])
         held += 0 if event in unreported else event[2]
     return peak

@@ -1,80 +1,174 @@
-"""What would help when nothing fits. Each suggestion's peak is predicted, not guessed."""
+"""What would help when nothing fits. Each hint is the result of planning again with the options that it names."""
 
 import math
+import operator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
 
 from rematch.planner.choose.search import BatchSearch
-from rematch.planner.display.text import size
-from rematch.planner.job import Job
-from rematch.planner.measure.optimizers import OptimizerMaker, read_optimizer
+from rematch.planner.describe import describe
+from rematch.planner.display.text import size, speed_range, speed_unit, unit
+from rematch.planner.longest import longest
+from rematch.planner.model import huggingface
+from rematch.planner.model.quantized import QuantizedLinear
 from rematch.planner.options import Checkpointing
-from rematch.planner.parallelism.fsdp import Fsdp1
-from rematch.planner.precision import PRECISIONS
-from rematch.planner.predict.prediction import Prediction
+from rematch.planner.request import Request
+from rematch.planner.subject import Subject
+from rematch.planner.trials import Trials
 
 _MOST_DEVICES = 1024
+_RANK = 16
+_Change = dict[str, Any]  # of a request's fields
 
 
-def advise(search: BatchSearch, checkpointing: Checkpointing, memory: int) -> list[str]:
-    job, chosen, limit = search.job, search.chosen, search.limit
-    parallelism = job.parallelism
-    steps = {(chosen.micro_batch, job.dtypes): search.prediction.step}
+class _Hint(NamedTuple):
+    change: _Change
+    fits: bool
+    text: str
 
-    def peak(
-        changed: Job, micro_batch: int = chosen.micro_batch, optimizer: OptimizerMaker = search.optimizer
-    ) -> int:
-        key = micro_batch, changed.dtypes
-        if key not in steps:
-            steps[key] = search.driver.record(*key)
-        update = search.update_of(optimizer, steps[key], changed)
-        prediction = Prediction(steps[key], micro_batch, changed, search.hardware, update)
-        return int(prediction.total(prediction.least()).max())
 
-    options: dict[str, int] = {}
-    if checkpointing is Checkpointing.NONE:
-        options["--checkpointing auto"] = peak(job)
-    if chosen.micro_batch > 1:
-        with suppress(ValueError):  # batch norm may refuse a single sample
-            options["--micro-batch 1"] = peak(job, micro_batch=1)
-    if parallelism.shards_weights and parallelism.no_sync and chosen.accumulation > 1:
-        options["--sync-every-batch"] = peak(replace(job, parallelism=replace(parallelism, no_sync=False)))
-    if job.precision.mixed or job.precision.dtype.itemsize > 2:
-        with suppress(ValueError):  # not every model runs in 16 bits
-            options["--precision bf16-true"] = peak(replace(job, precision=PRECISIONS["bf16-true"]))
-    if search.update.name in ("AdamW", "Adam") and search.hardware.cuda:
-        options["--optimizer adamw-fused"] = peak(job, optimizer=read_optimizer("adamw-fused"))
+def advise(trials: Trials, request: Request, failed: BatchSearch, any_length: bool) -> list[str]:
+    """`any_length` says that the user asked for the longest sequence, and `request` has the shortest."""
+    chosen, subject = failed.chosen, trials.subject(request)
+    same_model, other_model = list(_same_model(request, failed, subject)), list(_adapted(request, subject))
+    samples = chosen.memory.activations + chosen.memory.recomputation + chosen.memory.logits
+    may_shorten = subject.length_varies and not any_length and samples > chosen.peak_bytes - request.limit
 
-    # More shards: the fewest, by doubling, that fit.
-    kind = type(parallelism) if parallelism.shards_weights else Fsdp1
-    devices = 2 * job.devices if parallelism.shards_weights else max(job.devices, 2)
-    unsharded = chosen.memory.activations + chosen.memory.recomputation + chosen.memory.logits
-    while devices <= _MOST_DEVICES and unsharded < limit:
-        batch = job.global_batch and max(job.global_batch, devices * chosen.micro_batch)
-        changed = replace(job, parallelism=kind(devices, no_sync=False), global_batch=batch)
-        if (needed := peak(changed)) <= limit:
-            flags = f"--devices {devices} --strategy {kind.name}"
-            flags += f" --global-batch {batch}" if batch != job.global_batch else ""
-            flags += " --sync-every-batch" if changed.accumulation(chosen.micro_batch) > 1 else ""
-            options[flags] = needed
+    def tried(changes: Iterable[_Change]) -> Iterator[_Hint]:
+        """A change that this model or strategy refuses is no hint, nor is one that saves nothing."""
+        for change in changes:
+            with suppress(ValueError, ImportError):
+                if hint := _hint(trials, request, change, any_length, chosen.peak_bytes):
+                    yield hint
+
+    # Finding a longest sequence takes many plans, so one that fits is enough.
+    hints = _until_one_fits(tried(same_model)) if any_length else list(tried(same_model))
+    if not any(each.fits for each in hints):
+        hints += tried(_together(trials, request, same_model))
+    hints += tried(_first_that_fits(trials, request, _more_devices(request, failed)))
+    if may_shorten and request.length:
+        with suppress(ValueError):
+            shorter = {"seq_len": longest(trials, request, solve=False)[0].length}
+            hints += [each for each in tried([shorter]) if each.fits]
+    hints += _until_one_fits(tried(other_model))  # each gives up more than the one before
+
+    name, scale = unit(chosen.peak_bytes)
+    needed = math.ceil(10 * (chosen.peak_bytes + 1) / (1 - request.free_share) / scale) / 10
+    return [
+        *(each.text for each in sorted(hints, key=lambda each: not each.fits)),
+        f"As it is, the job needs a device with {needed:,.1f} {name}.",
+    ]
+
+
+def _hint(trials: Trials, request: Request, change: _Change, any_length: bool, peak: int) -> _Hint | None:
+    changed, flags = replace(request, **change), " ".join(_flag(*each) for each in change.items())
+    if any_length and trials.fits(changed):
+        return _Hint(
+            change, True, f"{flags} would take sequences of {longest(trials, changed)[0].length:,} tokens."
+        )
+    search = trials.search(changed)
+    found = search.chosen
+    if not found.fits and found.peak_bytes > 0.99 * peak:
+        return None
+    text = (
+        f"{flags} would need {size(found.peak_bytes)}, which {'fits' if found.fits else 'is still too much'}."
+    )
+    if found.fits:  # a plan fills its budget, so the speed is what tells such hints apart
+        plan = describe(trials.subject(changed), changed, search, longest=False)
+        text += f" Predicted: {' to '.join(speed_range(plan, found))} {speed_unit(plan)}."
+    return _Hint(change, found.fits, text)
+
+
+def _until_one_fits(hints: Iterable[_Hint]) -> list[_Hint]:
+    taken = []
+    for hint in hints:
+        taken.append(hint)
+        if hint.fits:
             break
+    return taken
+
+
+def _first_that_fits(trials: Trials, request: Request, changes: Iterable[_Change]) -> list[_Change]:
+    for change in changes:
+        with suppress(ValueError):
+            if trials.fits(replace(request, **change)):
+                return [change]
+    return []
+
+
+def _together(trials: Trials, request: Request, changes: list[_Change]) -> list[_Change]:
+    """The first few changes that fit at once, less those that it can do without. Of two values the later wins."""
+    for change in _first_that_fits(trials, request, islice(accumulate(changes, operator.or_), 1, None)):
+        for name in list(change)[:-1] if len(change) > 2 else ():
+            fewer = {key: value for key, value in change.items() if key != name}
+            change = fewer if _first_that_fits(trials, request, [fewer]) else change
+        return [change]
+    return []
+
+
+def _same_model(request: Request, failed: BatchSearch, subject: Subject) -> Iterator[_Change]:
+    """Changes after which the same weights train. Those that cost least come first."""
+    job, held, cuda = request.job, failed.chosen.memory, request.hardware.cuda
+    if request.allowed is Checkpointing.NONE:
+        yield {"checkpointing": "auto"}
+    if job.parallelism.no_sync and job.devices > 1 and job.accumulation(request.sizes[0]) > 1:
+        yield {"no_sync": False}
+    if failed.update.name in ("AdamW", "Adam") and cuda:
+        yield {"optimizer": "adamw-fused"}
+    if failed.update.name in ("AdamW", "Adam", "AdamW (fused)", "Adam (fused)"):
+        yield {"optimizer": "adamw-8bit"}
+    if (request.micro_batch or 1) > 1:
+        yield {"micro_batch": 1}
+    if job.precision.mixed or job.precision.dtype.itemsize > 2:
+        yield {"precision": "16-true" if job.precision.name == "16-mixed" else "bf16-true"}
+    if _may_fuse(request, subject) and held.logits > 0.01 * failed.chosen.peak_bytes:
+        yield {"loss": "fused"}
+    for what in ("inputs", "optimizer") if cuda else ():
+        if what not in job.offload:
+            yield {"offload": (*job.offload, what)}
+
+
+def _adapted(request: Request, subject: Subject) -> Iterator[_Change]:
+    """Fine-tuning fewer weights, which makes sense only for a pretrained model."""
+    model = subject.model
+    if not huggingface.pretrained_inside(model):
+        return
+    change: _Change = {}
+    if not any(hasattr(each, "lora_A") for each in model.modules()):
+        yield (change := {"lora": _RANK})
+    if not any(isinstance(each, QuantizedLinear) for each in model.modules()):
+        yield (change := change | {"quantize": "nf4"})
+    if change and _may_fuse(request, subject):
+        yield change | {"loss": "fused"}
+
+
+def _may_fuse(request: Request, subject: Subject) -> bool:
+    inner = huggingface.pretrained_inside(subject.model)
+    return not request.loss and bool(inner) and inner.get_output_embeddings() is not None
+
+
+def _more_devices(request: Request, failed: BatchSearch) -> Iterator[_Change]:
+    """Ever more shards, by doubling."""
+    job, held = request.job, failed.chosen.memory
+    shards = job.parallelism.shards_weights
+    devices = 2 * job.devices if shards else max(job.devices, 2)
+    name = job.parallelism.name
+    strategy = name if shards else "zero3" if name.startswith("zero") else "fsdp"
+    while devices <= _MOST_DEVICES and held.activations + held.recomputation + held.logits < request.limit:
+        change: _Change = {"devices": devices, "strategy": strategy}
+        if job.global_batch:
+            step = devices * (request.micro_batch or 1)
+            if job.global_batch % step:
+                change["global_batch"] = -(-job.global_batch // step) * step
+            if job.global_batch > step and request.no_sync and strategy != "zero3":
+                change["no_sync"] = False
+        yield change
         devices *= 2
 
-    lines = [
-        f"{flags} would need {size(needed)}, which {'fits' if needed <= limit else 'is still too much'}."
-        for flags, needed in sorted(options.items(), key=lambda option: option[1] > limit)
-        if needed < 0.99 * chosen.peak_bytes or needed <= limit
-    ]
-    held = chosen.memory
-    if unsharded > chosen.peak_bytes - limit:
-        cure = ", or a loss computed in chunks," if held.logits > held.activations else ""
-        lines.append(f"Shorter or smaller samples{cure} would help.")
-    if held.gradients + held.optimizer > chosen.peak_bytes - limit:
-        lines.append(
-            f"Gradients and optimizer hold {size(held.gradients + held.optimizer)}: training fewer weights, "
-            "as with LoRA, would help."
-        )
-    return [
-        *lines,
-        f"As it is, the job needs a device with {size(math.ceil(chosen.peak_bytes * memory / limit))}.",
-    ]
+
+def _flag(name: str, value: Any) -> str:
+    values = " ".join(value) if isinstance(value, tuple) else value
+    return "--sync-every-batch" if name == "no_sync" else f"--{name.replace('_', '-')} {values}"

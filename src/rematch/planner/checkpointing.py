@@ -17,14 +17,43 @@ from torch import nn
 
 from rematch._torch.compiler import is_compiling
 from rematch._torch.planning_ops import Operator
+from rematch.planner.guard import PlanGuard, Wrap, remove_guards
 from rematch.planner.model.wrappers import plain_modules
 from rematch.planner.ops import draws_random_numbers, family_of
-from rematch.planner.records import Block, RecomputedModule
+from rematch.planner.records import Block, PlanRecord, RecomputedModule
 from rematch.policies import call_site
 
+_TRAINS_IN_EVAL = "_rematch_trains_in_eval"
 
-def install(model: nn.Module, blocks: Sequence[Block]) -> None:
-    """Replace each region's `forward` on the instance, so that names, hooks and wrappers stay as they are."""
+
+def may_train_in_eval(model: nn.Module) -> None:
+    """Scripts often leave a model in eval mode, as `from_pretrained` returns it. It needs no cache either."""
+    for module in model.modules():
+        if "config" in vars(module):
+            vars(module)[_TRAINS_IN_EVAL] = True
+
+
+def put_into(model: nn.Module, plan: PlanRecord, for_command: bool = False) -> PlanGuard:
+    offload = "inputs" in plan.setup.offload
+    install(model, plan.blocks, offload)
+    wraps: dict[str, dict[str, Wrap]] = {
+        block.name: {
+            r.module: functools.partial(_Checkpointed, region=r, offload=offload) for r in block.recompute
+        }
+        for block in plan.blocks
+    }
+    if for_command:
+        may_train_in_eval(model)
+    guard = PlanGuard(plan, for_command)
+    guard.attach(model, wraps)
+    return guard
+
+
+def install(model: nn.Module, blocks: Sequence[Block], offload: bool = False) -> None:
+    """Replace each region's `forward` on the instance, so that names, hooks and wrappers stay as they are.
+
+    With `offload`, the inputs of the checkpointed regions wait in main memory.
+    """
     regions = {f"{b.name}.{each.module}".rstrip("."): each for b in blocks for each in b.recompute}
     if any(each.keep for each in regions.values()) and not hasattr(
         stock, "create_selective_checkpoint_contexts"
@@ -40,7 +69,7 @@ def install(model: nn.Module, blocks: Sequence[Block]) -> None:
                 raise ValueError(f"the plan is damaged: the model has no module `{path}`")
     _remove(model)
     for name, region in regions.items():
-        modules[name].forward = _Checkpointed(modules[name], region)
+        modules[name].forward = _Checkpointed(modules[name], region, offload)
     for module in _cache_makers(modules, [block.name for block in blocks]):
         if not vars(module).get("_rematch_trains_without_cache"):
             module.register_forward_pre_hook(_train_without_cache, with_kwargs=True)
@@ -48,6 +77,7 @@ def install(model: nn.Module, blocks: Sequence[Block]) -> None:
 
 
 def _remove(model: nn.Module) -> None:
+    remove_guards(model)
     for module in model.modules():
         wrapper = vars(module).get("forward")
         if isinstance(wrapper, _Checkpointed):
@@ -59,7 +89,10 @@ def _remove(model: nn.Module) -> None:
 class _Checkpointed:
     """A `forward` under a plan. It survives deepcopy and pickle, and does not keep its module alive."""
 
-    def __init__(self, module: nn.Module, region: RecomputedModule) -> None:
+    offload = False  # for models that release 0.1.0 pickled
+
+    def __init__(self, module: nn.Module, region: RecomputedModule, offload: bool) -> None:
+        self.offload = offload
         self.module, self.keep, self.buffers = weakref.ref(module), frozenset(region.keep), region.buffers
         self.own = vars(module).get("forward")
 
@@ -94,7 +127,9 @@ class _Checkpointed:
         # A key-value cache that the caller filled must stay, and the recomputation must not extend it again.
         has_cache = any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values()))
         checkpoint: Any = call_site.checkpoint if has_cache else stock.checkpoint
-        return checkpoint(region, *args, *tensors, use_reentrant=False, **options)
+        offloaded = self.offload and not is_compiling()
+        with torch.autograd.graph.save_on_cpu(pin_memory=True) if offloaded else nullcontext():
+            return checkpoint(region, *args, *tensors, use_reentrant=False, **options)
 
     def _contexts(self) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
         forward, recomputation = (
@@ -152,7 +187,8 @@ def _cache_makers(modules: dict[str, nn.Module], blocks: Sequence[str]) -> Itera
 def _train_without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     """A recomputation would add to the cache a second time. transformers' own checkpointing turns it off too."""
     is_given = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
-    if module.training and torch.is_grad_enabled() and not is_given:
+    trains = module.training or (vars(module).get(_TRAINS_IN_EVAL) and not kwargs.get("use_cache"))
+    if trains and torch.is_grad_enabled() and not is_given:
         positional = list(inspect.signature(module.forward).parameters)[: len(args)] if len(args) > 1 else ()
         if "use_cache" not in positional:
             return args, {**kwargs, "use_cache": False}

@@ -1,5 +1,6 @@
 """What one dispatcher op costs: its FLOPs, the bytes it moves, and the memory it borrows while it runs."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,15 +23,39 @@ def cost_of(
     written: Sequence[torch.Tensor],
     cuda: bool,
 ) -> OpCost:
+    flops = _flops(op, args, kwargs, result)
     return OpCost(
         name=name_of(op),
-        flops=_flops(op, args, kwargs, result),
+        flops=flops,
         moved=_moved_bytes(op, read, written),
         scratch=(_cuda_scratch if cuda else _cpu_scratch)(op, args, kwargs, result),
         half=bool(read) and read[0].element_size() == 2,
         family=family_of(op),
         random=draws_random_numbers(op, args, kwargs),
+        shape=_shape(op, args, kwargs),
+        irregular=not flops and _irregular(op, [*read, *written]),
+        bfloat16=bool(read) and read[0].dtype == torch.bfloat16,
     )
+
+
+def _shape(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[int, int, int, int] | None:
+    if name_of(op).startswith("_scaled_dot_product"):
+        given = arguments(op, args, kwargs)
+        *heads, queries, width = given["query"].shape
+        return math.prod(heads), queries, given["key"].shape[-2], width
+    if family_of(op) in ("mm", "bmm"):
+        left, right = args[-2:]
+        return math.prod(left.shape[:-2]), left.shape[-2], right.shape[-1], left.shape[-1]
+    return None
+
+
+def _irregular(op: Operator, operands: Sequence[torch.Tensor]) -> bool:
+    """CUDA streams an op at full width only if it goes through operands of one layout, once."""
+    name = name_of(op)
+    if name.startswith(("_foreach_", "_fused_adam", "_fused_sgd")):
+        return False
+    layouts = {(each.shape, each.stride(), each.dtype) for each in operands if each.dim()}
+    return len(layouts) > 1 or "softmax" in name
 
 
 def _flops(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> float:

@@ -7,6 +7,8 @@ RMS norm, softmax, and the ops that only one of the two devices' autocast handle
 
 import functools
 import types
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from rematch._torch import planning_ops as kernels
+from rematch.planner.kernels import AttentionKernels
 from rematch.planner.nested import map_tensors, tensors_in
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -31,15 +34,23 @@ _RESULT_IN_FLOAT32 = frozenset(
 )
 _ALIASES = {"__pow__": "pow", "__rpow__": "pow", "interpolate": "upsample_nearest2d"}
 # Written in Python on top of the calls above, which a mode does not see unless it steps inside.
-_COMPOSITES = (F.multi_head_attention_forward, F.normalize, torch.Tensor.backward)
+# A backward is one too, since it may recompute.
+_COMPOSITES = (
+    F.multi_head_attention_forward,
+    F.normalize,
+    torch.Tensor.backward,
+    torch.autograd.backward,
+    torch.autograd.grad,
+)
 
 
 class AsOnCuda(TorchFunctionMode):
     """Only shapes, dtypes and what is saved are right under it: the values of its results mean nothing."""
 
-    def __init__(self, before_ampere: bool) -> None:
+    def __init__(self, card: AttentionKernels) -> None:
         super().__init__()
-        self._before_ampere = before_ampere
+        self.card = card
+        self.quadratic = ""  # the last kind of attention that found no fused kernel
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -50,7 +61,13 @@ class AsOnCuda(TorchFunctionMode):
             with self:
                 return _without_overrides(func)(*args, **kwargs)
         name = _ALIASES.get(name, name)
-        if torch.is_autocast_enabled("cpu"):
+        autocast = torch.is_autocast_enabled("cpu")
+        if autocast != torch.is_autocast_enabled(
+            "cuda"
+        ):  # which is the one that libraries such as peft ask about
+            torch.set_autocast_enabled("cuda", autocast)
+            torch.set_autocast_dtype("cuda", torch.get_autocast_dtype("cpu"))
+        if autocast:
             if name in _RESULT_IN_FLOAT32 and _is_half(args) and not _names_dtype(args, kwargs):
                 kwargs = {**kwargs, "dtype": torch.float32}
             elif (name in _TO_FLOAT32 or name.startswith("upsample_")) and _cuda_autocasts(name):
@@ -65,12 +82,23 @@ class AsOnCuda(TorchFunctionMode):
         if name in ("softmax", "log_softmax") and args and args[0].dtype == torch.float16:
             return _softmax_of_float16(name, func, args, kwargs)
         if func is F.scaled_dot_product_attention:
-            return _attention(self._before_ampere, *args, **kwargs)
+            return _attention(self, *args, **kwargs)
         return _KERNELS.get(func, func)(*args, **kwargs)
 
 
+@contextmanager
+def cuda_autocast_kept() -> Iterator[None]:
+    """`AsOnCuda` makes this thread's CUDA autocast follow the CPU's. Put it back afterwards."""
+    enabled, dtype = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cuda", enabled)
+        torch.set_autocast_dtype("cuda", dtype)
+
+
 def _attention(
-    before_ampere: bool,
+    mode: AsOnCuda,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -85,23 +113,30 @@ def _attention(
         query, key, value, attn_mask = _cast((query, key, value, attn_mask), torch.get_autocast_dtype("cpu"))
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(attn_mask, -torch.inf)
+    card = mode.card
     width, half = query.shape[-1], query.dtype in _HALVES
     fused = all(each.dim() == 4 and each.stride(-1) == 1 for each in (query, key, value))
-    fused = fused and not (before_ampere and query.dtype == torch.bfloat16)
-    square, flash = query.shape[-2] == key.shape[-2], fused and half and not before_ampere
-    if flash and attn_mask is None and width == value.shape[-1] <= 256 and (square or not is_causal):
+    square, flash = query.shape[-2] == key.shape[-2], fused and card.flash(query.dtype, width, dropout_p)
+    if flash and attn_mask is None and width == value.shape[-1] and (square or not is_causal):
         if width % 8:
             query, key, value = (F.pad(each, (0, -width % 8)) for each in (query, key, value))
         output = kernels.flash_attention(query, key, value, dropout_p, is_causal)
         return output[..., :width] if width % 8 else output
     aligned = not any(each.shape[-1] % (8 if half else 4) for each in (query, value))
-    if fused and aligned and query.shape[1] == key.shape[1] and query.dtype != torch.float64:
+    if fused and aligned and query.shape[1] == key.shape[1] and card.efficient(query.dtype):
         if attn_mask is not None:
             length = attn_mask.shape[-1]
             if length % 8:
                 attn_mask = F.pad(attn_mask, (0, -length % 8))[..., :length]
             attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
         return kernels.efficient_attention(query, key, value, attn_mask, True, dropout_p, is_causal)
+    grouped = query.dim() == 4 and query.shape[1] != key.shape[1]
+    mode.quadratic = (
+        f"{str(query.dtype).removeprefix('torch.')}, heads of width {width}"
+        + f", {query.dim()} dimensions" * (query.dim() != 4)
+        + ", grouped keys" * grouped
+        + ", a mask" * (attn_mask is not None)
+    )
     with torch.autocast("cpu", enabled=False):
         return kernels.math_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa

@@ -44,9 +44,12 @@ class BlockMarks:
             if len(outer) != bool(path) or self.step.backward:
                 return forward(*args, **kwargs)
             given = tensors_in((args, kwargs))
+            if self.step.first_input is None and given and torch.is_grad_enabled():
+                self.step.first_input = given[0].numel()
             call = ModuleRun(
                 block, path, self.tape.mark(), list(filter(None, map(self.writer.buffer_of, given)))
             )
+            call.constants = call.inputs[:1] if given and not given[0].requires_grad else []
             (outer[0].parts if outer else self.step.calls).append(call)
             first, self.open = len(self.tape.buffers), (*outer, call)
             try:

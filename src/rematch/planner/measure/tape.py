@@ -18,6 +18,10 @@ class OpCost:
     half: bool = False  # its operands are 16-bit floats
     family: str | None = None  # set if a plan may keep its result
     random: bool = False
+    # For a matrix product: how many, rows, columns and depth. For attention: heads, queries, keys and width.
+    shape: tuple[int, int, int, int] | None = None
+    irregular: bool = False  # it broadcasts, converts, gathers or reduces, which is slower than a copy
+    bfloat16: bool = False
 
 
 @dataclass(eq=False, slots=True)

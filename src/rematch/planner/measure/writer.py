@@ -17,16 +17,23 @@ import torch
 from rematch._torch.autograd import backward_id
 from rematch._torch.ops import written_arguments
 from rematch._torch.planning_fakes import ValueNeeded, is_fake
-from rematch._torch.planning_ops import DispatchMode, Operator
+from rematch._torch.planning_ops import DispatchMode, Operator, without_function_modes
 from rematch.planner.measure.costs import cost_of
 from rematch.planner.measure.fakes import CallKey, Fakes, Layout, call_key
 from rematch.planner.measure.lines import user_frames
 from rematch.planner.measure.tape import NEVER, Buffer, OpCost, Save, Tape
+from rematch.planner.model.refusals import ONLY_DATA_PARALLEL
 from rematch.planner.nested import map_tensors, tensors_in
 from rematch.planner.ops import arguments, name_of
 
 _LARGEST_COMPUTED = {True: 1 << 12, False: 1 << 22}  # elements, by whether they are floats
 _CUDA_ALLOCATION_UNIT = 512
+_BETWEEN_PARTS = frozenset(
+    [
+        *(f"c10d::{name}" for name in ("send", "recv_", "alltoall_", "alltoall_base_")),
+        "_c10d_functional::all_to_all_single",
+    ]
+)
 _LIFT = torch.ops.aten.lift_fresh.default
 
 
@@ -73,9 +80,16 @@ class TapeWriter(DispatchMode):
         return tensor
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        with without_function_modes():  # in a backward they are still on, and would see each look at a shape
+            return self._write(op, types, args, kwargs or {})
+
+    def _write(self, op: Operator, types: Any, args: Any, kwargs: Any) -> Any:
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
+        if name_of(op) in _BETWEEN_PARTS or any(each.__name__ == "DTensor" for each in types):
+            raise ValueError(
+                f"{_user_line()} works on a part of the model or of a sample, and {ONLY_DATA_PARALLEL}"
+            )
         if "device" in kwargs:
             kwargs = {**kwargs, "device": torch.device("cpu")}
         inputs = tensors_in((*args, *kwargs.values()))

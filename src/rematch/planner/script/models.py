@@ -1,0 +1,60 @@
+"""Finding a script's models among the objects of its process."""
+
+import gc
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from rematch._torch.modules import CHILDREN, PARAMETERS, children
+from rematch.planner.model.wrappers import unwrap
+
+
+def live_models() -> list[nn.Module]:
+    """As `live_roots`, without their wrappers."""
+    return list(dict.fromkeys(map(unwrap, live_roots())))
+
+
+def live_roots() -> list[nn.Module]:
+    """The modules with parameters that no other module holds. The largest comes first."""
+    modules = [
+        each
+        for each in gc.get_objects()
+        if issubclass(type(each), nn.Module) and {CHILDREN, PARAMETERS} <= vars(each).keys()
+    ]
+    held = {id(child) for module in modules for child in children(module).values()}
+    return sorted(
+        (each for each in modules if id(each) not in held and size_of(each)), key=size_of, reverse=True
+    )
+
+
+def size_of(model: nn.Module) -> int:
+    return sum(each.numel() for each in model.parameters())
+
+
+def holding(models: Iterable[nn.Module], parameters: Iterable[object]) -> list[nn.Module]:
+    wanted = set(map(id, parameters))
+    return [model for model in models if any(id(each) in wanted for each in model.parameters())]
+
+
+def is_trained(module: nn.Module) -> bool:
+    return any(each.requires_grad for each in module.parameters())
+
+
+def tensors_of(models: Iterable[nn.Module]) -> list[torch.Tensor]:
+    found = {id(each): each for model in models for each in (*model.parameters(), *model.buffers())}
+    return list(found.values())
+
+
+def loose_storages(models: Iterable[nn.Module]) -> dict[int, int]:
+    """Bytes by address of the real tensors that belong to no model, on the device that the script trains on."""
+    device = "cuda" if torch.cuda.is_initialized() else "cpu"
+
+    def storages(tensors: Iterable[torch.Tensor]) -> dict[int, int]:
+        plain = (each for each in tensors if type(each) in (torch.Tensor, nn.Parameter))
+        found = (t.untyped_storage() for t in plain if t.layout == torch.strided and t.device.type == device)
+        # One that cannot be resized is NumPy's memory or a mapped file.
+        return {each.data_ptr(): each.nbytes() for each in found if each.resizable()}
+
+    owned = storages(tensors_of(models))
+    return {address: size for address, size in storages(gc.get_objects()).items() if address not in owned}
