@@ -6,6 +6,7 @@ import threading
 import torch
 from torch import nn
 
+from rematch._torch.functions import CATCHES_ALIASES
 from simulated.placement import device
 
 
@@ -42,6 +43,10 @@ class Offload(torch.autograd.Function):
         with torch.enable_grad():
             ctx.function(x).backward(gradient)
         return None, x.grad
+
+
+def offload(function, x):
+    return Offload.apply(function, x)
 
 
 def generators():
@@ -145,7 +150,7 @@ class Reversible(torch.autograd.Function):
 
 ENGINES = {
     "recompute": lambda block, x: Recompute.apply(block, x, *block.parameters()),
-    "offload": Offload.apply,  # bound before rematch starts
+    "offload": Offload.apply if CATCHES_ALIASES else offload,  # bound before rematch starts
     "offload a method": lambda block, x: Offload.apply(block.forward, x),
     "offload a closure": lambda block, x: Offload.apply(lambda x: block(x), x),
 }

@@ -6,7 +6,7 @@ from torch import nn
 
 import rematch
 from core.correct import heard
-from core.home_made import Offload
+from core.home_made import offload
 from core.parts import (
     ENDS_FAILED_FORWARDS,
     WIDTH,
@@ -108,12 +108,12 @@ def test_a_gradient_hook_that_fires_once_for_each_region(hook, notices, capsys):
 
 @pytest.mark.parametrize("hook", [stepping, clipping])
 def test_under_another_engine_it_stops_the_run(hook):
-    found = trial(tied(hook, Offload.apply))
+    found = trial(tied(hook, offload))
     assert found.stock != [] and "error[reentrant]" in found.repaired[0]
 
 
 def test_a_hook_that_scales_is_only_noted():
-    found = trial(tied(lambda weight: weight.register_hook(lambda gradient: gradient / 2), Offload.apply))
+    found = trial(tied(lambda weight: weight.register_hook(lambda gradient: gradient / 2), offload))
     assert (found.stock, found.repaired) == ([], [])
     assert [(one.cause, one.severity) for one in found.report.findings] == [("reentrant", "note")]
 
@@ -128,7 +128,7 @@ def test_a_hook_that_fires_once_a_backward_is_left_as_it_was():
     assert report.findings == [] and block.up.weight._backward_hooks == before
 
 
-@pytest.mark.parametrize("engine", [lambda block, x: call(True, block, x, reentrant=True), Offload.apply])
+@pytest.mark.parametrize("engine", [lambda block, x: call(True, block, x, reentrant=True), offload])
 @pytest.mark.parametrize(
     "read", [lambda x: x.gain, lambda x: getattr(x, "gain", 1)], ids=["raises", "silent"]
 )

@@ -21,6 +21,7 @@ from core.home_made import (
     Reversible,
     Tiled,
     leaves,
+    offload,
     phase,
 )
 from core.parts import WIDTH, Block, Scale, batch, call, source_of, stack
@@ -86,18 +87,18 @@ def test_running_statistics(engine):
 
 @pytest.mark.cpu_only("the simulated device has no autocast")
 def test_autocast():
-    finding = trial(job_of(Offload.apply, cast=True)).assert_repaired("gradient", "ambient-mode", "autocast")
+    finding = trial(job_of(offload, cast=True)).assert_repaired("gradient", "ambient-mode", "autocast")
     assert "torch.autocast" in source_of(finding, "entered here")
 
 
 def test_the_finding_points_at_the_users_call():
-    finding = trial(job_of(Offload.apply, dropout)).report.errors[0]
-    assert "engine(block, x)" in source_of(finding, "checkpointed here")
+    finding = trial(job_of(offload, dropout)).report.errors[0]
+    assert "Offload.apply" in source_of(finding, "checkpointed here")
     assert "ctx.function(x)" in source_of(finding, "recomputed here")
 
 
 def test_an_engine_that_rewinds_the_generator_hears_nothing(notices, capsys):
-    trial(job_of(Careful.apply, dropout)).assert_healthy()
+    trial(job_of(lambda block, x: Careful.apply(block, x), dropout)).assert_healthy()
     assert heard(notices, capsys) == ""
 
 
@@ -119,8 +120,10 @@ class Stashing(Scale):
 def test_an_engines_phase_flag_is_left_to_it():
     made = []
     middle = lambda: made.append(Stashing()) or made[-1]  # noqa: E731
-    trial(job_of(Careful.apply, middle)).assert_healthy()
-    trial(job_of(Careful.apply, middle, anneal)).assert_repaired("gradient", "module-state", "scale")
+    trial(job_of(lambda block, x: Careful.apply(block, x), middle)).assert_healthy()
+    trial(job_of(lambda block, x: Careful.apply(block, x), middle, anneal)).assert_repaired(
+        "gradient", "module-state", "scale"
+    )
     assert not any(one.stash for one in made)
 
 
@@ -260,7 +263,7 @@ class Counting(nn.Module):
 @pytest.mark.parametrize(
     "engine",
     [
-        FixedPoint.apply,
+        lambda block, x: FixedPoint.apply(block, x),
         lambda block, x: Surrogate.apply(block, x, True),
         lambda block, x: Surrogate.apply(block, x, False),
     ],
@@ -303,7 +306,7 @@ def test_weights_that_get_no_gradient_stop_the_run():
     def job(on):
         def loss_of(model):
             x = batch().detach()
-            return model[1](Offload.apply(model[0], x) if on else model[0](x)).square().mean()
+            return model[1](offload(model[0], x) if on else model[0](x)).square().mean()
 
         return train(stack(), loss_of)
 
@@ -319,7 +322,7 @@ def test_engines_inside_each_other(outer, inner):
     engines = {
         "torch": functools.partial(call, True),
         "reentrant": functools.partial(call, True, reentrant=True),
-        "function": Offload.apply,
+        "function": offload,
     }
     job = job_of(lambda block, x: engines[outer](lambda x: engines[inner](block, x), x), Scale, anneal)
     expected = reference(job)
@@ -356,7 +359,7 @@ def test_an_offloaded_input_is_freed():
     block = Block()
     with rematch.enabled():
         x = batch(4096) * 2
-        reference_to_x, output = StorageWeakRef(x.untyped_storage()), Offload.apply(block, x)
+        reference_to_x, output = StorageWeakRef(x.untyped_storage()), offload(block, x)
         del x
         gc.collect()
         assert reference_to_x.expired()
@@ -368,13 +371,13 @@ def test_a_backward_that_raises_leaves_no_trap():
     before = dict(vars(block))
     with rematch.enabled(), pytest.raises(ZeroDivisionError):
         block.up.weight.register_hook(lambda _: 1 / 0)
-        Offload.apply(block, batch()).sum().backward()
+        offload(block, batch()).sum().backward()
     assert vars(block) == before
 
 
 @pytest.mark.parametrize("method", ["_new_call", "_pair"])
 def test_a_fault_in_the_pairing_ends_no_job(method, monkeypatch, notices, capsys):
-    job = job_of(Offload.apply)
+    job = job_of(offload)
     monkeypatch.setattr(Passes, method, lambda *_: 1 / 0)
     assert faults(job, reference(job), rematch.enabled()) == []
     assert "not covered" in heard(notices, capsys)

@@ -160,3 +160,22 @@ print([is_right(context()) for context in (rematch.enabled, contextlib.nullconte
 def test_the_disk_cache_mixes_no_repaired_graph_with_a_stock_one(tmp_path):
     done = python("-c", CACHED, env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}, timeout=300)
     assert "[(True, 0), (False, 0), (True, 0), (False, 1)]" in done.stdout, done.stdout
+
+
+def test_a_function_breaks_no_graph():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 2
+
+    x = batch()
+    with rematch.enabled():
+        alias = Double.apply
+        torch.compile(lambda x: alias(Double.apply(x)), backend="aot_eager", fullgraph=True)(
+            x
+        ).sum().backward()
+    assert torch.equal(x.grad, torch.full_like(x, 4))

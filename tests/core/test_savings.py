@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 
 import rematch
-from core.home_made import Offload
+from core.home_made import offload
 from core.parts import (
     BOTH_MODES,
     ENDS_FAILED_FORWARDS,
@@ -46,7 +46,7 @@ def ineffective(report):
     [
         functools.partial(call, True),
         pytest.param(functools.partial(call, True, reentrant=True), marks=SEES_GRAPHS),
-        pytest.param(Offload.apply, marks=SEES_GRAPHS),
+        pytest.param(offload, marks=SEES_GRAPHS),
     ],
     ids=["plain", "reentrant", "function"],
 )

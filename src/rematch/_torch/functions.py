@@ -15,7 +15,9 @@ from torch import Tensor
 from rematch._support.patching import replace
 from rematch._torch.autograd import backward_id, nodes_made
 
-_Base: Any = torch.autograd.function._SingleLevelFunction
+_C_APPLY = vars(torch._C._FunctionBase)["apply"]
+CATCHES_ALIASES = vars(torch.autograd.Function)["apply"] is not _C_APPLY
+_OWNER: Any = torch.autograd.function._SingleLevelFunction if CATCHES_ALIASES else torch.autograd.Function
 Apply = Callable[..., Any]
 
 # `Module.__call__` runs what an instance has under this name, in place of its hooks and its forward.
@@ -26,13 +28,14 @@ def intercept_apply(undo: ExitStack, on_apply: Callable[[Apply, type, Any, Any],
     """Route every Function to `on_apply(stock_apply, cls, args, kwargs)`.
 
     `Function.apply` gets here through `super()`, so aliases that were bound earlier do too. Dynamo never does.
+    From torch 2.14 on it is written in C++ and is replaced itself, so an earlier alias goes past.
     """
-    bind = vars(_Base).get("apply", vars(torch._C._FunctionBase)["apply"]).__get__
+    bind = vars(_OWNER).get("apply", _C_APPLY).__get__
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         return on_apply(bind(None, cls), cls, args, kwargs)
 
-    replace(undo, _Base, "apply", classmethod(apply))
+    replace(undo, _OWNER, "apply", classmethod(apply))
 
 
 def class_of(node: Any) -> type | None:
