@@ -113,7 +113,7 @@ def beside_stock(job):
     with contextlib.redirect_stderr(io.StringIO()) as printed:
         changed = unequal(stock, outcome(job, around=rematch.enabled()))
         call_site.shared.reporter.flush()
-    return stock, changed, [line for line in printed.getvalue().splitlines() if "rematch" in line]
+    return stock, changed, [line for line in printed.getvalue().splitlines() if line.startswith("rematch")]
 
 
 def on_two_ranks(work, store):
