@@ -96,8 +96,9 @@ def step_time(device):
     print(f"step time, width 32, 1 x 8 tokens: run {result['run'][0]:.3f}x")
     large = past_first_calls(trainer(256, 4, 256, device))
     print(f"step time, width 256, 4 x 256 tokens: run {sampled(large)}")
-    explain = paired(large, {"explain": rematch.explain}, 11, 2, warm_up=2)["explain"][0]
-    print(f"step time, width 256, 4 x 256 tokens: explain {explain:.3f}x")
+    for steps, warm_up in (("its second step", 1), ("later steps", 8)):
+        explain = paired(large, {"explain": rematch.explain}, 7, 1, warm_up)["explain"][0]
+        print(f"step time, width 256, 4 x 256 tokens: explain {explain:.3f}x in {steps}")
 
 
 def sampled(step):

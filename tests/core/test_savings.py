@@ -101,8 +101,9 @@ def test_one_region_around_the_whole_model(reentrant):
         lambda model: call(True, model[1], call(True, model[0], batch(ROWS))).sum(),
         lambda model: model[1](call(True, model[0], batch(ROWS))).sum(),
         lambda model: call(True, lambda x: through(model[0], True, x=x), batch(ROWS)),
+        lambda model: call(True, model[0], batch(ROWS)).sum(),
     ],
-    ids=["two halves", "layers after it", "regions inside it"],
+    ids=["two halves", "layers after it", "regions inside it", "layer drop"],
 )
 def test_a_large_region_that_saves_memory_gets_no_note(loss_of):
     assert explained(nn.ModuleList([deep(), deep()]), loss_of).findings == []

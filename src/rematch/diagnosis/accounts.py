@@ -16,6 +16,7 @@ from rematch.diagnosis import memory, switches
 from rematch.diagnosis.causes import ineffective
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.evidence import region_name, whereabouts
+from rematch.diagnosis.describe.naming import model_of
 from rematch.diagnosis.experiments import Lab
 from rematch.diagnosis.lead import Lead
 from rematch.diagnosis.memory import Footprint, Storages
@@ -28,6 +29,7 @@ from rematch.report.finding import Finding
 from rematch.report.savings import SiteSavings
 from rematch.state.change import Path
 
+_MEASURED = 8  # backward passes
 _GRAPHS_READ = 4  # backward passes whose whole graph is looked at
 _LEAST_SAVING = 0.1  # of the activations' peak; less is "nothing"
 # One region is too large only if it could be split: it saves this many tensors, or a few large ones.
@@ -72,6 +74,8 @@ class Accounts:
         self._backwards = self._unawaited = 0
 
     def end_forward(self, region: Region, saved: Sequence[Tensor]) -> None:
+        if self._backwards >= _MEASURED:
+            return
         args = region.call.args
         if self._backwards < _GRAPHS_READ:
             parts = [region.stack.module, *(() if region.module is None else region.module.modules())]
@@ -177,6 +181,10 @@ class Accounts:
             and 2 * dropped > peak
             and dropped + after - max(after, peak) < _LEAST_SAVING * (dropped + after)
         ):
+            if _has_peers(
+                entry.where.module
+            ):  # It is one layer, and the others have been dropped in this step.
+                return
             yield Lead.of(ineffective.too_large(entry.row.name, entry.where, peak, dropped))
 
     def _leaks(self, entries: dict[Site, _Entry]) -> Iterator[Lead]:
@@ -194,6 +202,12 @@ class Accounts:
         gc.collect()
         size = min(sum(memory.alive(one.recomputed).values()) for one in (entry, earlier))
         return ineffective.leaked(entry.row.name, entry.where, size) if size else None
+
+
+def _has_peers(module: nn.Module | None) -> bool:
+    own = set() if module is None else set(map(id, module.modules()))
+    others = () if module is None else model_of(module).modules()
+    return any(type(one) is type(module) and id(one) not in own for one in others)
 
 
 def _kept_alive(
