@@ -30,7 +30,7 @@ class LineWatch(threading.local):
         self.line: frames.Line | None = None
         self.library_line: frames.Line | None = None  # set while a library's line is the one that is running
         self.follows_libraries = True  # until the first backward, since their loops have many lines
-        self.depth = 0
+        self.depth, self.has_moved = 0, False
         self.started, self.spent = time.monotonic(), 0.0
 
     def pause(self) -> None:
@@ -38,7 +38,10 @@ class LineWatch(threading.local):
         self.depth += 1
         if sys.gettrace() == self._on_event:
             sys.settrace(None)
-            self._check()
+            if (
+                self.has_moved
+            ):  # Otherwise the same line of the user's is still running, and its end will tell.
+                self._check()
 
     def resume(self, region: Region | None = None) -> None:
         self.depth -= 1
@@ -48,6 +51,7 @@ class LineWatch(threading.local):
         if self.depth or not self.waiting or sys.gettrace() is not None or not self._can_afford():
             return
         self.line = self.library_line = None
+        self.has_moved = False
         frame: FrameType | None = sys._getframe()
         while frame is not None:
             origin = of_file(frame.f_code.co_filename)
@@ -86,6 +90,7 @@ class LineWatch(threading.local):
         if frame.f_code.co_name in ("__setattr__", "__setitem__"):  # The line that assigns says more.
             return None
         self._check()
+        self.has_moved = True
         while event == "return" and (caller := frame.f_back) is not None:
             frame = caller
             if of_file(frame.f_code.co_filename) is Origin.USER:
