@@ -76,6 +76,7 @@ class Regions:
                 depth = Depth.WAITING
             state = capture(call, site, found, depth)
         is_located = is_real and (self.examiner.stock_first or schedule.is_new or is_surprise)
+        site.witnesses.are_used = not self.examiner.stock_first
         region = Region(call, site, state, module, checked, is_located)
         if checked and (found.reach.large or handed.large):
             state.search = found

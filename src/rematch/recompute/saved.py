@@ -156,7 +156,7 @@ class Recorder:
                 shape = hash((count, sum(self.nodes) - count * first, self.nodes[-1] - first))
                 ends = witnesses.known(shape)
                 saves.is_routine = ends is not None
-                if ends is None or (self.in_full and witnesses.has_zeros):
+                if ends is None or (self.in_full and witnesses.has_zeros and witnesses.are_used):
                     zeros = fingerprint.of_zeros(saves.prints) if self.in_full else []
                     ends = witnesses.choose(tensors, self.nodes, saves.forms, is_readable, zeros)
                     saves.is_partial = bool(self.dropped)
