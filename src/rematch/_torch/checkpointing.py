@@ -26,6 +26,7 @@ from torch import Tensor
 from rematch._support.origin import Origin, of_file
 from rematch._support.patching import replace
 from rematch._torch.autograd import backward_id
+from rematch._torch.functions import apply_for_any_class
 
 _stock: Any = torch.utils.checkpoint
 CheckpointError: type[Exception] = getattr(_stock, "CheckpointError", RuntimeError)
@@ -133,11 +134,11 @@ def intercept_frames(undo: ExitStack, on_frame: Callable[[Frame], FrameListener 
 
 def intercept_reentrant(undo: ExitStack, on_call: Callable[..., Any]) -> None:
     """Route every reentrant call to `on_call(stock_apply, fn, preserve_rng, *args)`."""
-    stock_apply = ReentrantFunction.apply
+    stock_apply, for_any_class = ReentrantFunction.apply, apply_for_any_class(ReentrantFunction)
 
     def apply(cls: Any, *args: Any) -> Any:
         if cls is not ReentrantFunction or not _is_torchs(cls.forward):  # A library has changed what it does.
-            return stock_apply.__func__(cls, *args)
+            return for_any_class(cls, *args)
         return on_call(stock_apply, *args)
 
     replace(undo, ReentrantFunction, "apply", classmethod(apply))

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from rematch._support.patching import replace
+from rematch._torch.functions import apply_for_any_class
 
 outside_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
 without_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
@@ -18,7 +19,10 @@ without_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.Dis
 def skip_checkpoints(undo: ExitStack, around: Callable[[Any], AbstractContextManager[bool]]) -> None:
     """Run each `checkpoint(function, ...)` inside `around(function)`, and as a plain call where that gives True."""
     stock: Any = torch.utils.checkpoint
-    generator, apply = stock._checkpoint_without_reentrant_generator, stock.CheckpointFunction.apply
+    generator, apply = (
+        stock._checkpoint_without_reentrant_generator,
+        apply_for_any_class(stock.CheckpointFunction),
+    )
 
     def non_reentrant(function: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
         with around(function) as skipped:
@@ -29,9 +33,9 @@ def skip_checkpoints(undo: ExitStack, around: Callable[[Any], AbstractContextMan
 
     def reentrant(cls: Any, function: Any, preserve_rng: Any, *args: Any) -> Any:
         if cls is not stock.CheckpointFunction:
-            return apply.__func__(cls, function, preserve_rng, *args)
+            return apply(cls, function, preserve_rng, *args)
         with around(function) as skipped:
-            return function(*args) if skipped else apply(function, preserve_rng, *args)
+            return function(*args) if skipped else apply(cls, function, preserve_rng, *args)
 
     replace(undo, stock, "_checkpoint_without_reentrant_generator", non_reentrant)
     replace(undo, stock.CheckpointFunction, "apply", classmethod(reentrant))

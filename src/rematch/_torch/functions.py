@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
@@ -36,6 +37,12 @@ def intercept_apply(undo: ExitStack, on_apply: Callable[[Apply, type, Any, Any],
         return on_apply(bind(None, cls), cls, args, kwargs)
 
     replace(undo, _OWNER, "apply", classmethod(apply))
+
+
+def apply_for_any_class(owner: type) -> Apply:
+    """`owner.apply` as it is now, taking the class as its first argument. It may be written in Python or in C++."""
+    bind = inspect.getattr_static(owner, "apply").__get__
+    return lambda cls, *args, **kwargs: bind(None, cls)(*args, **kwargs)
 
 
 def class_of(node: Any) -> type | None:

@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rematch._support.patching import replace
 from rematch._torch.following import runs_hook_on_gradient, skip_checkpoints, without_torch_function
+from rematch._torch.functions import apply_for_any_class
 from rematch._torch.planning_fakes import is_fake
 from rematch.planner.measure.writer import TapeWriter
 from rematch.planner.model.wrappers import unwrap
@@ -44,7 +45,7 @@ class PlainLoop:
         self._is_tracing = False
 
     def install(self, undo: ExitStack) -> None:
-        stock_call, stock_apply = nn.Module.__call__, vars(torch.autograd.Function)["apply"].__func__
+        stock_call, stock_apply = nn.Module.__call__, apply_for_any_class(torch.autograd.Function)
         stock_backward = torch.autograd.backward
 
         def __call__(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
