@@ -55,8 +55,8 @@ def local(tensor: Tensor) -> Tensor | None:
 
 
 def storage_id(tensor: Tensor) -> int:
-    dense = local(tensor)
-    return id(tensor) if dense is None else dense.untyped_storage().data_ptr()
+    dense = tensor if is_dense(tensor) and not tensor._is_zerotensor() else local(tensor)
+    return (dense is not None and dense.untyped_storage().data_ptr()) or id(tensor)
 
 
 def is_sharded(value: object) -> bool:

@@ -100,8 +100,8 @@ class Judge:
             fates |= self._by_experiment(probe, doubtful)
         undone = [one for one, fate in fates.items() if fate in (Fate.REPEAT, Fate.HALF_DONE)]
         is_all_records = Fate.STANDS not in fates.values()
-        leads = [self._lead(probe, one, fate, is_all_records) for one, fate in fates.items()]
-        worded = self._worded(dict(zip(fates, leads, strict=True)), audience)
+        leads = {one: self._lead(probe, one, fate, is_all_records) for one, fate in fates.items()}
+        worded = self._worded(leads, audience)
         probe.close()
         if lost := next((one for one in undone if one.restore is None), None):
             return worded.get(lost) or repeated_side_effect.repeated(region, lost, None)
@@ -120,6 +120,7 @@ class Judge:
                 audience.fault(uncovered.own_fault(region, error), error)
                 return
             self._proved.update({(_label(one), True): Fate.STANDS for one in undone if one not in taken})
+            region.site.told.update(one.path.pattern for one in taken if leads[one] is not None)
             for one, finding in worded.items():
                 if one in taken or one not in undone:
                     audience.hear(finding)
@@ -171,6 +172,8 @@ class Judge:
 
     def _lead(self, probe: _Probe, write: Change, fate: Fate | None, is_put_back: bool) -> Lead | None:
         region, path = probe.lab.region, write.path
+        if fate is Fate.REPEAT and not region.checked and path.pattern in region.site.told:
+            return None
         if fate is Fate.REPEAT:
             return Lead(
                 key_of(region, path),

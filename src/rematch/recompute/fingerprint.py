@@ -73,7 +73,8 @@ def take(tensor: Tensor, like: Fingerprint | None = None, sample: bool = False) 
         dense = dense.reshape(-1)[:: size // _SAMPLE + 1 | 1] if reading.strides else dense
     if dense.is_complex():
         dense = torch.view_as_real(dense.resolve_conj())
-    return Fingerprint(_project(dense) if _is_castable(dense.dtype) else _sum_exactly(dense), reading)
+    values = _project(dense, like and like.values) if _is_castable(dense.dtype) else _sum_exactly(dense)
+    return Fingerprint(values, reading)
 
 
 def fingerprints(tensors: Iterable[Tensor]) -> list[Fingerprint | None]:
@@ -103,7 +104,7 @@ def are_identical(first: Mapping[int, Fingerprint], second: Mapping[int, Fingerp
     with Unobserved():
         for at, (values, _) in first.items():
             other = second[at].values if at in second else None
-            if other is None or not (values.is_cpu and other.is_cpu and torch.equal(values, other)):
+            if other is not values and (other is None or not _are_equal_on_cpu(values, other)):
                 return False
     return True
 
@@ -161,9 +162,16 @@ def _is_castable(dtype: torch.dtype) -> bool:
     return dtype in _MULTIPLIED or (dtype.is_floating_point and "_x2" not in str(dtype))
 
 
-def _project(tensor: Tensor) -> Tensor:
+def _are_equal_on_cpu(a: Tensor, b: Tensor) -> bool:
+    return a.is_cpu and b.is_cpu and a.dtype is b.dtype and torch.equal(a, b)
+
+
+def _project(tensor: Tensor, expected: Tensor | None) -> Tensor:
+    """The result is `expected` itself where that is known to have the same values."""
     size = tensor.numel()
     if size <= _WHOLE:
+        if expected is not None and _are_equal_on_cpu(tensor, expected):
+            return expected
         return (
             tensor.clone(memory_format=torch.contiguous_format)
             if tensor.dtype in _MULTIPLIED
@@ -171,12 +179,14 @@ def _project(tensor: Tensor) -> Tensor:
         )
     columns = tensor.size(-1)
     if _LEAST_SIDE <= columns <= size // _LEAST_SIDE:
-        matrix = tensor.reshape(-1, columns)
+        matrix = tensor if tensor.dim() == 2 else tensor.reshape(-1, columns)
         matrix = matrix.t() if size > columns * columns else matrix
     else:  # The rows overlap a little if the size is odd.
         rows = max(math.gcd(size, 1 << size.bit_length() // 3), _LEAST_SIDE)
         matrix = tensor.reshape(-1).unfold(0, size // rows + size % rows, size // rows)
     result = _times_weights(matrix)
+    if expected is not None and _are_equal_on_cpu(result, expected):
+        return expected
     # One infinity would hide its whole row. Only on a CPU can the result be looked at without a wait.
     if result.is_cpu and not math.isfinite(result.sum().item()):
         return _times_weights(matrix.float().nan_to_num(_HUGE / 3).clamp_(-_HUGE, _HUGE)).to(result.dtype)
@@ -205,6 +215,7 @@ def _sum_exactly(tensor: Tensor) -> Tensor:
     return torch.cat([words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), raw[whole:]])
 
 
+@functools.lru_cache(maxsize=64)
 def _random(size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Always the same `size` numbers, drawn from no stream of the user's."""
     known = _weights.get((device, dtype))

@@ -18,6 +18,8 @@ from rematch.state.watchlist import Watchlist
 class Habit(enum.Enum):
     """Something that a site's calls have been seen to do. Once seen, it is expected of all."""
 
+    __hash__ = object.__hash__  # Enum hashes in Python, and these are looked up at every call.
+
     FORWARD_COMMUNICATES = enum.auto()
     RECOMPUTATION_COMMUNICATES = enum.auto()
     RECOMPUTES_ALONE = enum.auto()  # its recomputation issues no collective, though its forward does
@@ -45,6 +47,7 @@ class Site:
     remedy: Remedy = NO_REMEDY
     input_noise: float = 0.0  # by how much a hook that stores its inputs has been seen to round them
     tried: set[Label] = field(default_factory=set)  # suspects with which a pass has been compared
+    told: set[Label] = field(default_factory=set)  # repeated writes that have had their finding
     engine_owned: set[Label] = field(default_factory=set)  # places that its engine sets around a pass
 
     def adopt(self, remedy: Remedy) -> None:

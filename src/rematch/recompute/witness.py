@@ -34,9 +34,8 @@ class Witnesses:
     def __init__(self) -> None:
         self._chosen: dict[int, list[int]] = {}
         self.has_zeros = False  # as a gate or an adapter has at first, so the choice is worth making again
-        self.are_used = (
-            True  # not where every call is compared in full, and a new choice would only cost a wait
-        )
+        # False where every call is compared in full, so that a new choice would only cost a wait.
+        self.are_used = True
         self.routine: Routine | None = None
         self._latest, self._changes = 0, 0
         self._scratch: dict[Hashable, set[int]] = {}

@@ -21,7 +21,7 @@ from torch import nn
 
 from rematch._support.origin import Origin, of_file
 from rematch._torch import autograd, compiler
-from rematch._torch.modules import CALL_CODE, CHILDREN
+from rematch._torch.modules import CALL_CODE, CHILDREN, children
 from rematch.state.capture import State
 from rematch.state.change import MISSING, Path, Root
 from rematch.state.kinds.references import contents
@@ -179,7 +179,13 @@ def _learn_role(frame: FrameType) -> tuple[CodeType, _Role]:
 
 
 def _is_small(module: nn.Module) -> bool:
-    return all(count < bounds.MANY_MODULES // 4 for count, _ in enumerate(nn.Module.modules(module)))
+    found = [module]
+    for one in found:
+        if one is not None:
+            found += children(one).values()
+        if len(found) > bounds.MANY_MODULES // 4:
+            return False
+    return True
 
 
 def _is_aside(frame: FrameType | None) -> bool:

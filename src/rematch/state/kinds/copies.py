@@ -34,10 +34,11 @@ class Allowance:
 
 
 class Held:
-    __slots__ = ("allowance", "size", "tensor")
+    __slots__ = ("allowance", "bits", "size", "tensor")
 
     def __init__(self, tensor: Tensor, allowance: Allowance, size: int) -> None:
         self.tensor, self.allowance, self.size = tensor, allowance, size
+        self.bits: Tensor | None = None  # a view of `tensor`, made at the first comparison
         allowance.free -= size
 
     def __del__(self) -> None:
@@ -86,7 +87,7 @@ def forget(tensor: Tensor) -> None:
 
 def without_repeats(tensor: Tensor) -> Tensor:
     """`tensor` without the repetitions that `expand` made."""
-    if 0 in tensor.stride() and tensor.numel():
+    if not tensor.is_contiguous() and 0 in tensor.stride():
         for dim, stride in enumerate(tensor.stride()):
             tensor = tensor if stride else tensor.narrow(dim, 0, 1)
     return tensor
@@ -97,7 +98,16 @@ def holds(copy: Held, tensor: Tensor) -> bool:
     a, b = without_repeats(tensor), copy.tensor
     if a.shape != b.shape or a.dtype != b.dtype or a.device != b.device:
         return False
-    if a.is_complex():
-        a, b = (torch.view_as_real(one.resolve_conj()) for one in (a, b))
-    bits = _INTEGERS[a.element_size()]  # As floats, NaN would differ from itself.
-    return torch.equal(a.resolve_neg().view(bits), b.view(bits))
+    if copy.bits is None:
+        copy.bits = _bits(b)
+    return torch.equal(_bits(a), copy.bits)
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """As floats, NaN would differ from itself."""
+    dtype = tensor.dtype
+    if dtype.is_complex:
+        return _bits(torch.view_as_real(tensor.resolve_conj()))
+    if not dtype.is_floating_point:
+        return tensor
+    return (tensor.resolve_neg() if tensor.is_neg() else tensor).view(_INTEGERS[dtype.itemsize])

@@ -115,13 +115,7 @@ class Tensors:
         pointers = list(map(Tensor.data_ptr, index.dense))
         if versions == self.versions and flags == self.flags and pointers == self.pointers:
             return [self._content_change(at, True) for at in sorted(self.compared) if self._differs(at)]
-        moved = {at for at, a, b in zip(index.dense_at, pointers, self.pointers, strict=True) if a != b}
-        # A storage that was freed and allocated again is still the tensor's own.
-        moved -= {
-            at
-            for at in moved & self.storages.keys()
-            if self.storages[at].tensor.data_ptr() == tensors[at].data_ptr() != 0
-        }
+        moved = set() if pointers == self.pointers else self._moved(pointers)
         written = {at for at, (a, b) in enumerate(zip(versions, self.versions, strict=True)) if a != b}
         unannounced = set(filter(self._differs, self.compared - written - moved))
         found = [
@@ -129,6 +123,8 @@ class Tensors:
             for at in sorted(moved | written | unannounced)
             if not copies.is_released(tensors[at])
         ]
+        if flags == self.flags:
+            return found
         for at, (now, then) in enumerate(zip(flags, self.flags, strict=True)):
             # A graph that the forward gave to a buffer must stay; one that a recomputation gave it must go.
             if now != then and (
@@ -137,6 +133,16 @@ class Tensors:
                 path = index.paths[at].attribute("requires_grad", Aspect.REQUIRES_GRAD)
                 found.append(Change(path, then, now, partial(_set_flag, tensors[at], then)))
         return found
+
+    def _moved(self, pointers: list[int]) -> set[int]:
+        index = self.index
+        moved = {at for at, a, b in zip(index.dense_at, pointers, self.pointers, strict=True) if a != b}
+        # A storage that was freed and allocated again is still the tensor's own.
+        return moved - {
+            at
+            for at in moved & self.storages.keys()
+            if self.storages[at].tensor.data_ptr() == index.all[at].data_ptr() != 0
+        }
 
     def again(self, wanted: Container[int] = ()) -> Tensors:
         """`wanted` has the ids of larger tensors that the coming pass is expected to write."""
