@@ -168,6 +168,20 @@ def test_two_faults_in_two_models_are_two_findings():
     assert [(one.cause, one.occurrences) for one in report.findings] == [("module-state", 2)] * 2
 
 
+def test_one_fault_in_a_list_of_blocks_is_one_finding_at_any_depth_of_nesting():
+    blocks = stack(Scale, 3)
+
+    def outer(x):
+        return blocks[2](call(True, blocks[1], blocks[0](x)))
+
+    with rematch.explain() as report:
+        loss = call(True, outer, batch()).sum()
+        for block in blocks:
+            block.middle.scale = 0.5
+        loss.backward()
+    assert [(one.cause, one.occurrences) for one in report.findings] == [("module-state", 2)]
+
+
 @needs_torch("2.4")
 def test_a_custom_ops_node_has_its_authors_name():
     op = torch.library.custom_op(

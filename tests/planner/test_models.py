@@ -135,11 +135,14 @@ def test_other_kinds_of_parallelism_are_refused(stack, one_rank):
         dist.all_to_all_single(torch.empty_like(x), x)
         return model(x).sum()
 
-    mapped = stack()
+    # torch 2.5 needs an example of a stage's input.
+    example = {} if torch.__version__ >= "2.6" else {"input_args": torch.randn(1, 8, 64)}
+    mapped, split = stack(), stack()
+    parallelize_module(split[0].mlp[0], one_rank, ColwiseParallel())
     mapped.hf_device_map = {"0": 0, "1": 1}
     for model, loss in (
-        (parallelize_module(stack(), one_rank, {"0.mlp.0": ColwiseParallel()}), None),
-        (PipelineStage(stack(), 0, 1, torch.device("cpu")), None),
+        (split, None),
+        (PipelineStage(stack(), 0, 1, torch.device("cpu"), **example), None),
         (mapped, None),
         (stack(), exchanging),
     ):

@@ -33,6 +33,9 @@ CheckpointError: type[Exception] = getattr(_stock, "CheckpointError", RuntimeErr
 StopEarly: type[Exception] = getattr(_stock, "_StopRecomputationError", Exception)
 _SELECTIVE: Any = getattr(_stock, "_CachedTorchDispatchMode", ())
 _Hooks: Any = getattr(_stock, "_checkpoint_internal_hook", torch.autograd.graph.saved_tensors_hooks)
+# The generator behind every non-reentrant call. Since torch 2.14 the older name only passes on to the newer.
+GENERATOR = "_checkpoint_without_reentrant_generator"
+GENERATOR += "_impl" * hasattr(_stock, GENERATOR + "_impl")
 
 
 def _own_class() -> Any:
@@ -82,10 +85,8 @@ def check_internals() -> None:
         return {*code.co_names, *code.co_varnames, *code.co_cellvars}.union(*inner)
 
     def missing() -> Iterator[str]:
-        generator = "_checkpoint_without_reentrant_generator"
-        generator += "_impl" * hasattr(_stock, generator + "_impl")
         needs = {
-            generator: "_checkpoint_hook fn args kwargs context_fn recompute_context preserve_rng_state",
+            GENERATOR: "_checkpoint_hook fn args kwargs context_fn recompute_context preserve_rng_state",
             "_recomputation_hook": "recomp_counter recomputed weak_holders handles _Handle early_stop",
             "_checkpoint_hook": "is_recomputed metadata_fn recompute_fn _StopRecomputationError",
             "CheckpointFunction": "run_function preserve_rng_state",

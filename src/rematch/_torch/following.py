@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from rematch._support.patching import replace
+from rematch._torch.checkpointing import GENERATOR
 from rematch._torch.functions import apply_for_any_class
 
 outside_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
@@ -20,7 +21,7 @@ def skip_checkpoints(undo: ExitStack, around: Callable[[Any], AbstractContextMan
     """Run each `checkpoint(function, ...)` inside `around(function)`, and as a plain call where that gives True."""
     stock: Any = torch.utils.checkpoint
     generator, apply = (
-        stock._checkpoint_without_reentrant_generator,
+        getattr(stock, GENERATOR),
         apply_for_any_class(stock.CheckpointFunction),
     )
 
@@ -37,7 +38,7 @@ def skip_checkpoints(undo: ExitStack, around: Callable[[Any], AbstractContextMan
         with around(function) as skipped:
             return function(*args) if skipped else apply(cls, function, preserve_rng, *args)
 
-    replace(undo, stock, "_checkpoint_without_reentrant_generator", non_reentrant)
+    replace(undo, stock, GENERATOR, non_reentrant)
     replace(undo, stock.CheckpointFunction, "apply", classmethod(reentrant))
 
 

@@ -108,7 +108,8 @@ class Region:
         self.recorder = Recorder(checked, located, is_early, site.witnesses.routine if is_quick else None)
         if located:
             site.stack = call.stack()
-        self.stack = site.stack
+        self.stack, outer = site.stack, running.recomputing or running.forward
+        self.outermost_stack: frames.Stack = self.stack if outer is None else outer.outermost_stack
         self.autocast_cache = threadstate.autocast_cache_in_use()
         # Nested regions share the outermost one's, so that all their passes go by the same decisions.
         self.started = started()

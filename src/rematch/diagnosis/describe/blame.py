@@ -63,7 +63,7 @@ def _model_label(region: Region, owner: nn.Module | None) -> str:
         model = model_of(owner)
         if model is region.module or isinstance(model, nn.ModuleList | nn.ModuleDict):
             # These may be one model's blocks or several models. The lines that call them tell.
-            label = " ".join(map(locate.brief, region.stack.preferred[:2]))
+            label = " ".join(map(locate.brief, region.outermost_stack.preferred[:2]))
         else:
             label = _numbers.get(model) or _numbers.setdefault(model, str(next(_models)))
         _labels[owner] = f" in {label}"
