@@ -6,10 +6,12 @@ import multiprocessing
 import os
 import random
 import signal
+import sys
 from pathlib import Path
 
 gc.disable()  # Collecting garbage is a quarter of the time that these short scripts take.
-atexit.register(gc.freeze)  # Python collects at exit all the same, but not what is frozen.
+# Python collects at exit all the same, but not what is frozen. Triton would print that as leaks.
+atexit.register(lambda: "triton" in sys.modules or gc.freeze())
 
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402

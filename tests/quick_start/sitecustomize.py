@@ -2,6 +2,12 @@
 
 import atexit
 import gc
+import sys
 
 gc.set_threshold(200_000)
-atexit.register(gc.freeze)
+
+
+@atexit.register
+def spare_the_last_collection():
+    if "triton" not in sys.modules:  # Its bindings would print what is frozen as leaks.
+        gc.freeze()
