@@ -3,6 +3,7 @@
 A job is a function of one flag, whether to checkpoint. It returns its losses, gradients and buffers by name.
 """
 
+import gc
 import random
 import re
 from contextlib import contextmanager, nullcontext
@@ -68,9 +69,36 @@ def _agree(expected, found):
     return torch.allclose(found, expected, rtol=0, atol=1e-5 * scale + 1e-10)
 
 
-def reference(job):
+def outcome(job, on=True, around=None):
     seed()
-    expected = job(False)
+    with around or nullcontext():
+        return job(on)
+
+
+def unequal(expected, found):
+    """The names of the results that differ in any bit."""
+    both = [name for name in expected if name in found]
+    return [*(expected.keys() ^ found.keys()), *(one for one in both if not expected[one].equal(found[one]))]
+
+
+@contextmanager
+def small_heap():
+    """Naming a module or finding a closure scans the heap, which here holds all of pytest."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def heard(notices, capsys):
+    """All that `run` has printed, and would print at exit."""
+    notices.flush()
+    return capsys.readouterr().err
+
+
+def reference(job):
+    expected = outcome(job, on=False)
     gradients = [tensor for name, tensor in expected.items() if name.startswith("gradient")]
     assert any(gradient.any() for gradient in gradients), "the job trains nothing"
     assert all(gradient.isfinite().all() for gradient in gradients), "the job diverges"
@@ -79,10 +107,8 @@ def reference(job):
 
 def faults(job, expected, around=None):
     """What the checkpointed job gets wrong: the names of tensors, or the exception that it raises."""
-    seed()
     try:
-        with around or nullcontext():
-            return differences(expected, job(True))
+        return differences(expected, outcome(job, around=around))
     except Exception as error:
         return [f"raises {type(error).__name__}: {error}"]
 

@@ -12,7 +12,7 @@ from torch import nn
 import rematch
 from core.parts import WIDTH, Scale, batch, stack, stack_job, through
 from rematch._torch import checkpointing
-from trials import faults, reference, train, trial
+from trials import faults, heard, reference, train, trial
 
 
 def normalised():
@@ -172,6 +172,5 @@ def test_one_line_per_repaired_cause_and_none_for_a_healthy_run(notices, capsys)
     for make_middle, lines in ((nn.GELU, 0), (normalised, 1)):
         with rematch.enabled():
             stack_job(make_middle)(True)
-        notices.flush()
-        printed = capsys.readouterr().err
+        printed = heard(notices, capsys)
         assert printed.count("\n") == printed.count("rematch: repaired [repeated-side-effect]") == lines

@@ -8,11 +8,10 @@ from torch import nn
 from torch.utils import checkpoint as checkpointing
 
 import rematch
-from core.correct import heard, small_heap
 from core.parts import WIDTH, batch, call, needs_torch, stack, stack_job, through
 from core.test_compile import two_lengths
 from rematch._torch import compiler
-from trials import faults, reference, train, trial
+from trials import faults, heard, reference, small_heap, train, trial
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs")
 

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import rematch
-from core.correct import heard
 from core.home_made import offload
 from core.parts import (
     ENDS_FAILED_FORWARDS,
@@ -20,7 +19,7 @@ from core.parts import (
     stack_job,
     through,
 )
-from trials import faults, reference, train, trial
+from trials import faults, heard, reference, train, trial
 
 
 def by_func(x):

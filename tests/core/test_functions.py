@@ -10,7 +10,6 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import rematch
-from core.correct import heard
 from core.home_made import (
     ENGINES,
     Careful,
@@ -29,7 +28,7 @@ from processes import ROOT, python
 from rematch.engines.passes import Passes
 from rematch.policies.notices import own_faults
 from simulated.placement import device
-from trials import faults, reference, train, trial
+from trials import faults, heard, reference, train, trial
 
 EVERY_ENGINE = pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
 

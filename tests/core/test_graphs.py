@@ -6,10 +6,9 @@ import torch._functorch.config
 from torch import nn
 
 import rematch
-from core.correct import heard
 from core.parts import WIDTH, Block, batch, call, needs_torch, source_of
 from processes import python
-from trials import train, trial
+from trials import heard, train, trial
 
 pytestmark = [needs_torch("2.11"), pytest.mark.cpu_only("dynamo does not know the simulated device")]
 

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 import rematch
-from core.correct import KeepsWeight, Middle, Part, heard, outcome, program, small_heap
+from core.correct import KeepsWeight, Middle, Part
 from core.parts import BOTH_MODES, WIDTH, batch, call, needs_torch, stack, through
-from trials import faults, reference, train, trial
+from core.programs import program
+from trials import faults, heard, outcome, reference, small_heap, train, trial
 
 NAMES = (f"op{number}" for number in itertools.count())
 

@@ -8,11 +8,10 @@ import torch
 from torch import nn
 
 import rematch
-from core.correct import heard
 from core.parts import WIDTH, Block, Scale, batch, call, needs_torch, stack, stack_job, through
 from rematch.diagnosis.experiments import Lab
 from rematch.policies import call_site
-from trials import faults, reference, train, trial
+from trials import faults, heard, reference, train, trial
 
 
 def in_backward():

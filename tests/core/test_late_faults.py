@@ -8,9 +8,8 @@ import torch
 from torch import nn
 
 import rematch
-from core.correct import heard, small_heap
 from core.parts import BOTH_MODES, WIDTH, Scale, batch, call, stack, through
-from trials import faults, reference, train, trial
+from trials import faults, heard, reference, small_heap, train, trial
 
 START = 3
 

@@ -9,10 +9,9 @@ from torch import nn
 
 import rematch
 import simulated
-from core.correct import heard
 from core.parts import call, stack, through
 from rematch.recompute import fingerprint
-from trials import train
+from trials import heard, train
 
 LAYERS = 3
 

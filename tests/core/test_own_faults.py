@@ -5,14 +5,14 @@ import itertools
 import pytest
 
 import rematch
-from core.correct import outcome, program, small_heap, unequal
 from core.parts import BOTH_MODES, Scale, stack, through
+from core.programs import program
 from rematch.diagnosis import examiner, search, side_effects
 from rematch.policies import conversion, regions
 from rematch.policies.notices import own_faults
 from rematch.recompute import fingerprint, region, saved
 from rematch.state import capture, observer
-from trials import faults, reference, train
+from trials import faults, heard, outcome, reference, small_heap, train, unequal
 
 STAGES = {
     "finding the site": (regions.Regions, "find"),
@@ -79,8 +79,7 @@ def test_run_ends_a_healthy_job_with_stocks_results(stage, reentrant, after, mon
     assert was_caught
     assert unequal(stock, found) == []
     assert capsys.readouterr().err.count("because of a fault inside rematch") == 1
-    notices.flush()
-    (line,) = capsys.readouterr().err.splitlines()
+    (line,) = heard(notices, capsys).splitlines()
     assert line.startswith("rematch: not covered")
 
 

@@ -14,9 +14,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import rematch
-from core.correct import small_heap
 from core.parts import WIDTH, Block, backward_in_another_thread, batch, call
-from trials import faults, reference, seed, snapshot
+from trials import faults, reference, seed, small_heap, snapshot
 
 quick = settings(
     max_examples=15, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -9,6 +9,8 @@ from torch import nn
 import rematch
 from core import correct
 from core.parts import call
+from core.programs import program
+from trials import heard, outcome, small_heap, unequal
 
 CASES = correct.cases(correct.KINDS)
 # Rows in a batch. The copies that rematch may hold have a fixed budget, so activations must outweigh it.
@@ -40,12 +42,12 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-@correct.small_heap()
+@small_heap()
 def test_equal_to_stock_and_silent(name, notices, capsys):
     chosen = PROGRAMS[name]
-    job = correct.program(chosen)
-    changed = correct.unequal(correct.outcome(job), correct.outcome(job, around=rematch.enabled()))
-    told = correct.heard(notices, capsys)
+    job = program(chosen)
+    changed = unequal(outcome(job), outcome(job, around=rematch.enabled()))
+    told = heard(notices, capsys)
     assert not (changed or told), f"{chosen}: changed {sorted(changed)[:3]}; run said {told!r}"
 
 
@@ -60,16 +62,16 @@ MEASURED = {
 
 @pytest.mark.cpu_only("measures the CPU's allocator")
 @pytest.mark.parametrize("name", MEASURED)
-@correct.small_heap()
+@small_heap()
 def test_peak_memory(name):
     from harness import peak_bytes
 
     # A checked call holds its region's activations to the forward's end, and an experiment a second working set.
     # Either is a few activations, so the model needs a real one's depth.
     chosen = [("plain blocks", False), *MEASURED[name]]
-    job = correct.program(chosen, steps=3, rows=ROWS)
-    stock = peak_bytes(lambda: correct.outcome(job))
-    found = peak_bytes(lambda: correct.outcome(job, around=rematch.enabled()))
+    job = program(chosen, steps=3, rows=ROWS)
+    stock = peak_bytes(lambda: outcome(job))
+    found = peak_bytes(lambda: outcome(job, around=rematch.enabled()))
     assert found <= 1.05 * stock, f"{found / 2**20:.1f} MiB against {stock / 2**20:.1f}: {chosen}"
 
 

@@ -7,10 +7,9 @@ import torch
 from torch import nn
 
 import rematch
-from core.correct import heard
 from core.parts import BOTH_MODES, WIDTH, Scale, batch, call, needs_torch, source_of, stack, through
 from rematch.recompute import decisions
-from trials import faults, reference, train, trial
+from trials import faults, heard, reference, train, trial
 
 pytestmark = needs_torch("2.4")
 EXPERTS = 4

@@ -21,7 +21,7 @@ from core.parts import (
     stack,
     through,
 )
-from trials import train
+from trials import heard, train
 
 ROWS = 64
 ACTIVATION = ROWS * WIDTH * 4
@@ -247,5 +247,4 @@ def test_a_script_that_handles_it_goes_on_and_hears_nothing(passes, context, not
             through([block], True).backward()
         optimizer.step()
         through([block], True).backward()
-    notices.flush()
-    assert (report is None or report.findings == []) and capsys.readouterr().err == ""
+    assert (report is None or report.findings == []) and heard(notices, capsys) == ""

@@ -20,11 +20,10 @@ import torch.distributed as dist
 from torch import nn
 
 import rematch
-from core.correct import outcome, unequal
 from core.parts import call
 from rematch.policies import call_site
 from rematch.policies.notices import own_faults
-from trials import train, trial
+from trials import outcome, train, trial, unequal
 
 # The development environment keeps these libraries here, out of the others' sight.
 SIDE_FOLDER = Path(sys.prefix, "engines")
