@@ -1,4 +1,7 @@
-"""What `gpu_check.py` measures. It starts this file once for each: `gpu_measurements.py NAME DEVICE`."""
+"""What `gpu_check.py` measures. It starts this file once for each: `gpu_measurements.py NAME DEVICE`.
+
+Each imports what it needs, so that `card` can refuse an old torch before anything fails on it.
+"""
 
 import contextlib
 import gc
