@@ -12,7 +12,7 @@ INSTALL = .venv/bin/pip install -q --no-compile -c requirements/tested.txt
 unexport PYTHONDONTWRITEBYTECODE
 
 VERSIONS = 2.1.1 2.5.1 2.13.0 newest
-LIBRARY_TESTS = tests/core tests/command tests/planner
+LIBRARY_TESTS = tests/core tests/command tests/planner tests/sandbox
 QUICK_TESTS = tests/core
 SIM_TESTS = --device sim -m "not same_on_any_device" tests/core tests/simulated/test_device.py
 DEVICE ?= cuda

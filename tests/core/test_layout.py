@@ -27,7 +27,7 @@ LAYERS = [
         "diagnosis",
         "engines",
     ),
-    *("recompute", "state", "report", "_torch", "_support"),
+    *("recompute", "state", "report", "sandbox", "_torch", "_support"),
 ]
 SOURCES = {
     ".".join(("rematch", *path.relative_to(PACKAGE).with_suffix("").parts)).removesuffix(
@@ -100,7 +100,7 @@ def test_the_commands_and_reports_load_without_torch():
     light = [
         name
         for name in SOURCES
-        if re.match(r"rematch\.(cli|_support|report|inject\.(startup|subprocesses))", name)
+        if re.match(r"rematch\.(cli|_support|report|sandbox|inject\.(startup|subprocesses))", name)
     ]
     code = f"import sys, {', '.join(light)}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -5,7 +5,9 @@ import functools
 import os
 import sys
 import sysconfig
+from collections.abc import Iterable
 from pathlib import Path
+from traceback import FrameSummary
 
 
 class Origin(enum.IntEnum):
@@ -49,6 +51,14 @@ def _installed_in(folder: str) -> frozenset[str]:
     records = Path(folder).glob("*.dist-info/RECORD")
     lines = (line for record in records for line in record.read_text(errors="replace").splitlines())
     return frozenset(line.partition(",")[0].partition("/")[0] for line in lines)
+
+
+def last_user_line(frames: Iterable[FrameSummary]) -> str:
+    """The last of the user's own lines, as the start of a message. Empty if there is none."""
+    users = [each for each in frames if of_file(each.filename) is Origin.USER]
+    return (
+        f"{os.path.relpath(users[-1].filename)}:{users[-1].lineno}\n    {users[-1].line}\n" if users else ""
+    )
 
 
 def is_platform_module(name: object) -> bool:

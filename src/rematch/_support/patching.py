@@ -31,6 +31,18 @@ def after_import(undo: ExitStack, name: str, action: Callable[[], object]) -> No
         undo.callback(finder.remove)
 
 
+def _with_roomy_stack(execute: Callable[[ModuleType], object], module: ModuleType) -> None:
+    """CPython 3.11 keeps frames in chunks of 16 KiB, and maps and unmaps one at each call across a boundary.
+
+    The frames that rematch adds can put a hot loop of torch's import there, which then takes a fifth longer.
+    This function's frame is declared so large that it gets a chunk of 1 MiB, with room for all that it calls.
+    """
+    execute(module)
+
+
+_with_roomy_stack.__code__ = _with_roomy_stack.__code__.replace(co_stacksize=66_000)
+
+
 class _Finder:
     def __init__(self, name: str, action: Callable[[], object]) -> None:
         self.name, self.action, self.searching = name, action, False
@@ -61,7 +73,7 @@ class _Finder:
             vars(loader).pop("exec_module", None)
             self.loading += 1
             try:
-                execute(module)
+                _with_roomy_stack(execute, module)
                 self.has_loaded |= module.__name__ == self.name
             finally:  # One of rematch's modules may fail after it has imported the package.
                 self.loading -= 1

@@ -17,8 +17,8 @@ VARIABLE = "REMATCH_SESSION"
 DEFAULT_CHECK_RATE = 0.01
 STOP_GRACE_S = 15.0
 TORCH_IMPORTED = "torch imported"  # claimed by the first process under `rematch explain` to do so
-# Files in the folder of `rematch plan`: when it began, its result, and the first error of the script's.
-STARTED, ANSWER, FAILURE = "started", "answer", "failure"
+# Files in the folder of `rematch plan`: its result, and the first error of the script's.
+ANSWER, FAILURE = "answer", "failure"
 
 
 def checked_rate(rate: float) -> float:

@@ -14,14 +14,19 @@ from typing import Any, NoReturn
 
 from rematch._support.session import Session
 
+# Under `plan` the script's sockets lie in the session's folder, and a socket's path may have 104 bytes.
+_LONGEST_PARENT = 32
+
 
 class UsageError(Exception):
     pass
 
 
 def new_session(command: str, **settings: Any) -> Session:
-    folder = os.path.join(tempfile.gettempdir(), f"rematch-{os.urandom(8).hex()}")
-    return Session(command, folder, os.getpid(), **settings)
+    parent = os.path.realpath(tempfile.gettempdir())
+    if command == "plan" and len(parent) > _LONGEST_PARENT:
+        parent = os.path.realpath("/tmp")
+    return Session(command, os.path.join(parent, f"rematch-{os.urandom(8).hex()}"), os.getpid(), **settings)
 
 
 def command_line(words: list[str]) -> list[str]:
@@ -101,9 +106,11 @@ def become(session: Session, command: list[str]) -> NoReturn:
         raise UsageError(f"cannot run {command[0]}: {error.strerror}") from None
 
 
-def start(session: Session, command: list[str]) -> subprocess.Popen[bytes]:
+def start(
+    session: Session, command: list[str], variables: dict[str, str] | None = None
+) -> subprocess.Popen[bytes]:
     """Start the script as a child that shares this process's terminal and open files."""
-    environment = _environment(session, f"child of {os.getpid()}")
+    environment = _environment(session, f"child of {os.getpid()}") | (variables or {})
     try:
         return subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
 import importlib
@@ -16,10 +15,11 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from rematch._support import origin, processes
+from rematch._support import processes
+from rematch._support.origin import last_user_line
 from rematch._support.patching import after_import
 from rematch._support.session import ANSWER, FAILURE, TORCH_IMPORTED, Session, launched_as
-from rematch.inject.untouched import Untouched
+from rematch.sandbox.inside import enter_sandbox
 
 if TYPE_CHECKING:
     from rematch.planner.script.reading import ScriptJob
@@ -40,10 +40,9 @@ class Planning:
         self.session, self.forever, self.undo = session, forever, ExitStack()
         self.options = dict(session.options or {})
         self.name = self.options.pop("name")
-        self.files = Untouched(session.folder)
 
     def start(self) -> None:
-        self.files.install(self.forever)
+        enter_sandbox(self.forever, self.session.folder, self.refuse)
         os.environ["WANDB_MODE"] = "disabled"  # No run is to appear in the user's tracker.
         for name in _LIBRARIES:  # now, since one of them may be half imported when it imports torch
             after_import(self.undo, name, functools.partial(self._follow_library, name))
@@ -71,9 +70,7 @@ class Planning:
 
         gpu = self.options.get("gpu", "cuda" if torch.cuda.is_available() else "cpu")
         self.seen = Seen(gpu.strip().lower() != "cpu", session.folder, devices=(launched_as() or (0, 1))[1])
-        self.followers = follow(
-            self.undo, self.forever, self.seen, self, lambda: setattr(self.files, "diverts_new_files", True)
-        )
+        self.followers = follow(self.undo, self.forever, self.seen, self)
 
     def _follow_library(self, name: str) -> None:
         importlib.import_module("torch")
@@ -84,16 +81,15 @@ class Planning:
 
         processes.ignore_signals()
         if self.session.claim("planning"):
-            self.files.diverts_new_files = False
             self.undo.close()
             # A new thread is outside the script's autocast, grad mode and default device.
             thread = threading.Thread(target=self._plan, args=(read,), name=PLANNING, daemon=True)
             thread.start()
         self._wait()
 
-    def refuse(self, reason: Exception) -> NoReturn:
+    def refuse(self, reason: Exception | str) -> NoReturn:
         processes.ignore_signals()
-        self.session.leave(ANSWER, {"error": f"{_line(traceback.extract_stack())}{reason}"})
+        self.session.leave(ANSWER, {"error": f"{last_user_line(traceback.extract_stack())}{reason}"})
         self._wait()
 
     def _plan(self, read: Callable[[], ScriptJob]) -> None:
@@ -114,7 +110,10 @@ class Planning:
         processes.wait_to_be_ended(self.session.folder, self.session.launcher)
 
     def _failure(self, error: BaseException) -> str:
-        where, words = _line(traceback.extract_tb(error.__traceback__)), f"{type(error).__name__}: {error}"
+        where, words = (
+            last_user_line(traceback.extract_tb(error.__traceback__)),
+            f"{type(error).__name__}: {error}",
+        )
         words = words.strip().partition("\n")[0]
         torch = sys.modules.get("torch")
         if torch and any(each in words for each in _WITHOUT_A_GPU) and not torch.cuda.is_available():
@@ -134,15 +133,7 @@ def _planning_failure(error: BaseException) -> str:
     if isinstance(error, ValueError) and cause is not None:  # raised in the script's own step
         words = re.split(r"\nThe batch was|\. Pass a `loss`", str(error))[0]
         cure = "give --optimizer" if words.startswith("the optimizer") else _FACTORY
-        return f"{_line(traceback.extract_tb(cause.__traceback__))}{words}\nTo plan all the same, {cure}"
+        return f"{last_user_line(traceback.extract_tb(cause.__traceback__))}{words}\nTo plan all the same, {cure}"
     if isinstance(error, ValueError | ImportError | OSError):
         return str(error)
     return f"{''.join(traceback.format_exception(error))}The script's step could not be read: {_FACTORY}"
-
-
-def _line(frames: traceback.StackSummary) -> str:
-    """The last of the user's own lines, as the start of a message."""
-    users = [each for each in frames if origin.of_file(each.filename) is origin.Origin.USER]
-    with contextlib.suppress(IndexError):
-        return f"{os.path.relpath(users[-1].filename)}:{users[-1].lineno}\n    {users[-1].line}\n"
-    return ""

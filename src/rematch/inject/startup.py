@@ -23,7 +23,11 @@ def start() -> None:
     if session.command == "run":
         atexit.register(_finish_run, session)  # Registered first, so it runs last.
         after_import(_forever, "torch", lambda: _cover(_run, session))
-    elif session.command == "plan" and os.path.isdir(session.folder):
+    elif session.command == "plan":
+        if not os.path.isdir(session.folder):  # Going on would train for real, and write the script's files.
+            raise RuntimeError(
+                "`rematch plan` has ended, or runs on another node: plan on one, with --devices"
+            )
         from rematch.inject.planning import Planning
 
         planning = Planning(session, _forever)

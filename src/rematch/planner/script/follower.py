@@ -1,9 +1,6 @@
 """Everything that is patched in a script's process under `rematch plan`."""
 
-import contextlib
 import functools
-import os
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -17,17 +14,15 @@ from rematch.planner.script import lightning, pretrained, ranks, trainer
 from rematch.planner.script.optimizers import watch_optimizers
 from rematch.planner.script.plain import PlainLoop
 from rematch.planner.script.reading import Ending, Seen
-from rematch.planner.script.weightless import drop_large_weights, has_weightless
+from rematch.planner.script.weightless import drop_large_weights, save_without_weights
 
 
-def follow(
-    undo: ExitStack, forever: ExitStack, seen: Seen, ending: Ending, on_made_up: Callable[[], None]
-) -> dict[str, Callable[[], None]]:
+def follow(undo: ExitStack, forever: ExitStack, seen: Seen, ending: Ending) -> dict[str, Callable[[], None]]:
     """Patch torch, and return what patches each other library once that is imported.
 
-    `undo` closes before planning starts. `on_made_up` is called before the script gets a made-up value.
+    `undo` closes before planning starts.
     """
-    loop = PlainLoop(seen, ending, on_made_up)
+    loop = PlainLoop(seen, ending)
 
     loop.install(undo)
     watch_loaders(undo, seen.loaded.append)
@@ -35,7 +30,6 @@ def follow(
     drop_large_weights(undo)
     _follow_autocast(undo, seen)
     _skip_compiling(forever, seen)
-    _skip_empty_saves(forever)
     ranks.follow_ranks(forever, seen, ending)
     ranks.skip_fake_collectives(forever)
     take_over = functools.partial(setattr, loop, "is_active", False)
@@ -46,7 +40,7 @@ def follow(
         "transformers.trainer": lambda: trainer.follow_trainer(undo, seen, ending),
         "accelerate.accelerator": lambda: trainer.follow_accelerator(undo, seen, ending),
         "deepspeed": lambda: ranks.follow_deepspeed(undo, seen, ending),
-        "safetensors.torch": lambda: _skip_safetensors(forever),
+        "safetensors.torch": lambda: save_without_weights(forever),
     }
     for name in "lightning.pytorch", "pytorch_lightning":
         followers[name] = functools.partial(lightning.follow_lightning, undo, seen, ending, name, take_over)
@@ -99,27 +93,3 @@ def _skip_compiling(forever: ExitStack, seen: Seen) -> None:
     replace(
         forever, nn.Module, "compile", lambda module, *args, **options: compile(module, **options) and None
     )
-
-
-def _skip_empty_saves(forever: ExitStack) -> None:
-    stock = torch.save
-
-    @functools.wraps(stock)
-    def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        if not has_weightless(obj):
-            # Python's `open`, unlike torch's own, leaves a file that was there alone.
-            with open(f, "wb") if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
-                stock(obj, file, *args, **kwargs)
-
-    replace(forever, torch, "save", save)
-
-
-def _skip_safetensors(forever: ExitStack) -> None:
-    library: Any = sys.modules["safetensors.torch"]
-
-    def save_file(tensors: Any, filename: Any, metadata: Any = None) -> None:
-        if not has_weightless(tensors):
-            with open(filename, "wb") as file:
-                file.write(library.save(tensors, metadata))
-
-    replace(forever, library, "save_file", save_file)

@@ -4,7 +4,6 @@ From the first training forward on, modules run on fake tensors, and `backward` 
 """
 
 import functools
-from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from typing import Any, NoReturn
 
@@ -33,8 +32,8 @@ _MOST_BACKWARDS = 4096
 class PlainLoop:
     """Notes the first micro-batch, from its first forward to its backward, and only counts the others."""
 
-    def __init__(self, seen: Seen, ending: Ending, on_made_up: Callable[[], None]) -> None:
-        self.seen, self.ending, self.on_made_up = seen, ending, on_made_up
+    def __init__(self, seen: Seen, ending: Ending) -> None:
+        self.seen, self.ending = seen, ending
         self.is_active = True  # until a framework takes over
         self.trace: Trace | None = None
         self.step: TracedStep | None = None
@@ -105,7 +104,6 @@ class PlainLoop:
         return run() if self.trace is None else self.trace.note(module, args, kwargs, run)
 
     def _faked(self, module: nn.Module, args: Any, kwargs: Any, stock: Any) -> Any:
-        self.on_made_up()
         shapes = tuple((place, each.shape, each.dtype) for place, each in places((args, kwargs)))
         plain = repr([each for each in (*args, *kwargs.items()) if not any(places(each))])
         key = module, torch.is_grad_enabled(), shapes, plain

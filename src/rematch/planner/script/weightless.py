@@ -1,6 +1,7 @@
 """Tensors without data that a script can handle as its own: its large weights, and all that its models compute."""
 
-import functools
+import json
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -48,8 +49,9 @@ class Weightless(_Fake):
         return memo.setdefault(id(self), weightless(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Libraries pickle a model to hash it."""
-        return functools.partial(torch.empty, tuple(self.shape), dtype=self.dtype, device="meta"), ()
+        """One made-up number, expanded: a script that saves its model gets a small file that it can load."""
+        with outside_dispatch_modes():
+            return torch.ones((), dtype=self.dtype, device="cpu").expand(self.shape).__reduce_ex__(protocol)
 
 
 class _Lenient(Fakes):
@@ -100,6 +102,49 @@ def has_weightless(value: Any) -> bool:
     if isinstance(value, nn.Module):
         parts = list(value.parameters())
     return any(map(has_weightless, parts)) or any(map(is_fake, tensors_in([value] * (not parts))))
+
+
+def save_without_weights(forever: ExitStack) -> None:
+    """safetensors holds no expanded tensor, so each weightless one becomes a hole in a sparse file."""
+    library: Any = sys.modules["safetensors.torch"]
+
+    def split(tensor: torch.Tensor) -> tuple[str, bytes]:
+        """Its dtype's name in that format, and its bytes."""
+        real = torch.empty(0, dtype=tensor.dtype, device="cpu") if is_fake(tensor) else tensor
+        saved = library.save({"": real})
+        end = 8 + int.from_bytes(saved[:8], "little")
+        return json.loads(saved[8:end])[""]["dtype"], saved[end:]
+
+    def save_file(tensors: Any, filename: Any, metadata: Any = None) -> None:
+        header, contents, size = {"__metadata__": metadata or {}}, {}, 0
+        for name, tensor in sorted(
+            tensors.items(), key=lambda item: -item[1].element_size()
+        ):  # to align them
+            dtype, contents[size] = split(tensor)
+            header[name] = {
+                "dtype": dtype,
+                "shape": tensor.shape,
+                "data_offsets": [size, size + tensor.nbytes],
+            }
+            size += tensor.nbytes
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with open(filename, "wb") as file:
+            start = file.write(len(text).to_bytes(8, "little") + text)
+            for offset, data in contents.items():
+                file.seek(start + offset)
+                file.write(data)
+            file.truncate(start + size)
+
+    stock = library.save_file
+    replace(
+        forever,
+        library,
+        "save_file",
+        lambda tensors, *args, **options: (save_file if has_weightless(tensors) else stock)(
+            tensors, *args, **options
+        ),
+    )
 
 
 def leave_meta(model: nn.Module) -> None:
