@@ -1,8 +1,13 @@
-"""`sim`, a simulated accelerator: what a GPU does to a program, on a machine without one.
+"""`sim`, a simulated accelerator: what a machine with two GPUs does to a program, on a machine without any.
 
 After `load()`, `tensor.to("sim")` works and `torch.sim` stands where `torch.cuda` does. As on a GPU, backward
-runs in autograd's own thread, random ops draw from the device's generator, autocast follows CUDA's lists, and
-tensors of two devices do not mix. The numbers are those of the CPU's kernels, and nothing is asynchronous.
+runs in autograd's own threads, random ops draw from their device's generator, autocast follows CUDA's lists,
+and tensors of two devices do not mix. The numbers are those of the CPU's kernels. Memory, launches and waits
+are counted over `sim:0` and `sim:1` together.
+
+A default stream's work is done at once. What a side stream writes reads as garbage (NaN, -1, inverted bools)
+on any other stream, until that stream or the host has waited for it. That is the only race simulated: a side
+stream never reads too late, and freed memory is not reused. Events are `torch.Event`s, and cannot time.
 
 torch cannot forget a device, so only a process that is meant for it should call `load()`.
 """
@@ -18,7 +23,7 @@ import torch
 
 from simulated.build import Unavailable, library
 
-__all__ = ["Unavailable", "launches", "load", "waits"]
+__all__ = ["Unavailable", "capturing", "launches", "load", "waits"]
 
 
 def launches():
@@ -30,9 +35,19 @@ def waits():
     """How often the host has waited for the device so far.
 
     It waits for `.item()`, `torch.equal`, a blocking copy in either direction, `synchronize`, and an op such
-    as `nonzero` whose output's size depends on values.
+    as `nonzero` whose output's size depends on values. A stream that waits for another does not hold up the host.
     """
     return load().sim_waits()
+
+
+@contextlib.contextmanager
+def capturing():
+    """As while a CUDA graph is captured, whatever `waits` counts raises, in any thread. Ops still run."""
+    before = load().sim_exchange_capturing(True)
+    try:
+        yield
+    finally:
+        load().sim_exchange_capturing(before)
 
 
 @functools.cache
@@ -46,10 +61,11 @@ def load():
     module = types.ModuleType("torch.sim")
     torch._register_device_module("sim", module)
     sys.modules[module.__name__] = module
-    generator = torch.Generator("sim")
-    native.sim_set_default_generator(ctypes.c_void_p(generator._cdata))
+    generators = tuple(torch.Generator(f"sim:{index}") for index in range(2))
+    for generator in generators:
+        native.sim_set_default_generator(ctypes.c_void_p(generator._cdata))
     vars(module).update(
-        {name: _as_torchs_own(value) for name, value in _like_torch_cuda(native, generator).items()}
+        {name: _as_torchs_own(value) for name, value in _like_torch_cuda(native, generators).items()}
     )
     return native
 
@@ -61,24 +77,48 @@ def _as_torchs_own(value):
     return value
 
 
-def _like_torch_cuda(native, generator):
+def _like_torch_cuda(native, generators):
+    accelerator = torch.accelerator
+
+    @_as_torchs_own
+    def index(device):
+        return accelerator._get_device_index(device, optional=True)
+
+    @_as_torchs_own
+    def stream_like(stream, stream_id):
+        return torch.Stream(stream_id, stream.device_index, stream.device_type)
+
+    def stream(stream):
+        """A `torch.Stream` keeps what to restore on itself, so each block gets a handle of its own."""
+        return contextlib.nullcontext() if stream is None else stream_like(stream, stream.stream_id)
+
+    def manual_seed_all(seed):
+        for generator in generators:
+            generator.manual_seed(int(seed))
+
     return {
         "_initialized": True,
         "_is_in_bad_fork": lambda: False,
         "is_available": lambda: True,
         "is_initialized": lambda: True,
-        "device_count": lambda: 1,
-        "current_device": lambda: 0,
-        "set_device": lambda device: None,
-        "device": lambda device: contextlib.nullcontext(),
+        "device_count": lambda: len(generators),
+        "current_device": lambda: accelerator.current_device_index(),
+        "set_device": lambda device: accelerator.set_device_index(device),
+        "device": lambda device: accelerator.device_index(index(device)),
         "get_device_name": lambda device=None: "simulated accelerator",
-        "synchronize": lambda device=None: torch.accelerator.synchronize(),
+        "synchronize": lambda device=None: accelerator.synchronize(device),
+        "Stream": torch.Stream,
+        "stream": stream,
+        "current_stream": lambda device=None: accelerator.current_stream(device),
+        "default_stream": lambda device=None: stream_like(accelerator.current_stream(device), 0),
+        "set_stream": lambda stream: accelerator.set_stream(stream),
+        "is_current_stream_capturing": lambda: bool(native.sim_is_capturing()),
         "get_amp_supported_dtype": lambda: [torch.float16, torch.bfloat16],
-        "default_generators": (generator,),
-        "manual_seed": generator.manual_seed,
-        "manual_seed_all": generator.manual_seed,
-        "get_rng_state": lambda device="sim": generator.get_state(),
-        "set_rng_state": lambda state, device="sim": generator.set_state(state),
+        "default_generators": generators,
+        "manual_seed": lambda seed: generators[index(None)].manual_seed(int(seed)),
+        "manual_seed_all": manual_seed_all,
+        "get_rng_state": lambda device="sim": generators[index(device)].get_state(),
+        "set_rng_state": lambda new_state, device="sim": generators[index(device)].set_state(new_state),
         "memory_allocated": lambda device=None: native.sim_bytes_held(),
         "max_memory_allocated": lambda device=None: native.sim_peak_bytes(),
         "reset_peak_memory_stats": lambda device=None: native.sim_reset_peak(),
