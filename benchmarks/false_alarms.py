@@ -1,6 +1,7 @@
 """Does rematch raise a false alarm on real models, or change how they train?
 
     python benchmarks/false_alarms.py architectures [NAME ...]   # tiny random ones, in both checkpoint modes
+    python benchmarks/false_alarms.py architectures --bf16 --device sim
     python benchmarks/false_alarms.py lora                       # downloads SmolLM2-135M (270 MB)
 
 Every loss, gradient and buffer is compared with the run without checkpointing. An alarm is true if stock
@@ -50,12 +51,17 @@ def verdict(result: Trial) -> str:
     return "FALSE ALARM" if result.report.errors else "healthy"
 
 
-def architectures(names: list[str]) -> bool:
+def architectures(names: list[str], bf16: bool, device: str) -> bool:
     counts: Counter[str] = Counter()
+    if device == "sim":
+        import simulated
+
+        simulated.load()
     for name in names:
         for mode in ("non-reentrant", "reentrant"):
             with shallow_backward():
-                result = trial(job(name, reentrant=mode == "reentrant"), check_rate=1)
+                training = job(name, bf16=bf16, reentrant=mode == "reentrant", device=device)
+                result = trial(training, check_rate=1)
             counts[verdict(result)] += 1
             print(f"{name:22}{mode:15}{verdict(result)}", flush=True)
             for label, faults in (("stock", result.stock), ("run", result.repaired)):
@@ -126,7 +132,10 @@ def lora() -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     command = parser.add_subparsers(dest="command", required=True).add_parser
-    command("architectures").add_argument("names", nargs="*", default=" ".join(FAMILIES.values()).split())
+    sweep = command("architectures")
+    sweep.add_argument("--bf16", action="store_true", help="under bfloat16 autocast")
+    sweep.add_argument("--device", default="cpu", help="cpu, cuda, or sim for the simulated accelerator")
+    sweep.add_argument("names", nargs="*", default=" ".join(FAMILIES.values()).split())
     command("lora")
     script = command("fine-tune")
     script.add_argument("output", type=Path)
@@ -137,7 +146,9 @@ def main() -> int:
     if args.command == "fine-tune":
         fine_tune(args.output, args.checkpointed)
         return 0
-    return 0 if (lora() if args.command == "lora" else architectures(args.names)) else 1
+    return (
+        0 if (lora() if args.command == "lora" else architectures(args.names, args.bf16, args.device)) else 1
+    )
 
 
 if __name__ == "__main__":

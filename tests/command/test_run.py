@@ -1,5 +1,6 @@
 """`rematch run` on real training: what it prints, and how it stops a job."""
 
+import signal
 import sys
 
 
@@ -109,3 +110,64 @@ def test_importing_rematch_patches_nothing(desk):
         assert state() != before
     """
     desk.start_python(desk.write("script.py", script)).finish(0)
+
+
+COUNTING = """
+    import torch
+    class Block(torch.nn.Linear):
+        calls, gain = 0, 1.0
+        def forward(self, x):
+            self.calls += 1
+            return (super().forward(x) * self.gain).tanh()
+"""
+COUNTED = """
+    import torch, {0}
+    from torch.utils.checkpoint import checkpoint
+    block = {0}.Block(4, 4)
+    for _ in range(3):
+        checkpoint(block, torch.ones(2, 4), use_reentrant=False).sum().backward()
+    print("calls", block.calls)
+"""
+
+
+def test_leave_lets_a_repeat_stand_and_the_line_that_says_so_comes_at_once(desk):
+    desk.write("blocks.py", COUNTING)
+    script = desk.write("train.py", COUNTED.format("blocks"))
+    assert desk.start_python(script).finish(0).text == "calls 6\n"
+    told, printed = desk.rematch("run", script, status=0).splitlines()
+    assert told.endswith("`rematch run --leave calls`") and printed == "calls 3"
+    text = desk.rematch("run", "--leave", "calls", "--leave", "cals", script, status=0)
+    assert sorted(text.splitlines()) == [
+        "calls 6",
+        "rematch: warning: `--leave cals` named no repeated write",
+    ]
+
+
+def test_a_users_file_is_user_code_whatever_its_name(desk):
+    names = ["kernels", "datasets", "ray", "wave"]
+    for name in names:
+        desk.write(f"{name}.py", COUNTING.replace("Block(", f"In_{name}(") + f"    Block = In_{name}")
+    script = desk.write("train.py", "".join(map(COUNTED.format, names)))
+    assert desk.start_python(script).finish(0).text.count("calls 6") == len(names)
+    assert desk.rematch("run", script, status=0).count("calls 3") == len(names)
+
+
+def test_ctrl_c_in_a_repaired_recomputation_ends_the_job_as_on_plain_python(desk):
+    desk.write("blocks.py", COUNTING)
+    script = """
+        import blocks, ctypes, signal, torch
+        from torch.utils.checkpoint import checkpoint
+        block, is_due = blocks.Block(4, 4), ctypes.c_bool()
+        block.register_forward_pre_hook(lambda *_: signal.raise_signal(signal.SIGINT) if is_due.value else None)
+        try:
+            for step in range(4):
+                loss = checkpoint(block, torch.ones(2, 4), use_reentrant=False).sum()
+                block.gain, is_due.value = block.gain + 1, step == 3
+                loss.backward()
+        finally:
+            print("gain", block.gain, flush=True)
+    """
+    script = desk.write("train.py", script)
+    for command in desk.start_python(script), desk.start("run", script):
+        text = command.finish(-signal.SIGINT).text
+        assert "gain 5.0" in text and "KeyboardInterrupt" in text

@@ -30,6 +30,24 @@ class Recompute(torch.autograd.Function):
         return None, *torch.autograd.grad(output, [x, *ctx.weights], gradient)
 
 
+class Plain(torch.autograd.Function):
+    """Its forward has no grad, and it is never converted."""
+
+    @staticmethod
+    def forward(ctx, block, x):
+        ctx.block = block
+        ctx.save_for_backward(x)
+        return block(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            output = ctx.block(x)
+        torch.autograd.backward(output, gradient)
+        return None, x.grad
+
+
 class Offload(torch.autograd.Function):
     @staticmethod
     def forward(ctx, function, x):

@@ -114,12 +114,14 @@ REPAIRED = {
 
 
 @pytest.mark.parametrize("job", REPAIRED)
-def test_a_repair_gets_one_line_at_exit(job, notices, capsys):
+def test_a_repair_gets_one_line(job, notices, capsys):
+    """At exit, unless it undoes a repeat: a script that allows for that repeat goes wrong at once."""
     expected = reference(job)
     assert faults(job, expected) != []
     assert faults(job, expected, rematch.enabled()) == []
-    assert capsys.readouterr().err == ""
-    lines = heard(notices, capsys).splitlines()
+    at_once = capsys.readouterr().err
+    assert ("--leave BatchNorm1d" in at_once) if job is statistics else not at_once
+    lines = (at_once + heard(notices, capsys)).splitlines()
     assert len(lines) == 1 and f"rematch: repaired {REPAIRED[job]}" in lines[0], lines
 
 

@@ -178,3 +178,61 @@ def test_a_function_breaks_no_graph():
             x
         ).sum().backward()
     assert torch.equal(x.grad, torch.full_like(x, 4))
+
+
+class Tabled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.ones(1 << 14, WIDTH))
+        self.gains = nn.Parameter(torch.ones(1 << 14, WIDTH))
+
+    def forward(self, x):
+        return x * self.table.mean(0) * self.gains.mean(0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.middle.table, "data", model.middle.table * 0.7),
+        lambda model: model.middle.table.data[:2].add_(1000),
+        lambda model: model.middle.gains.data.mul_(0.5),
+    ],
+    ids=["replaced", "two rows", "weight"],
+)
+def test_an_input_that_is_too_large_to_copy_is_compared(change):
+    trial(job_of(Tabled)).assert_healthy()
+    found = trial(job_of(Tabled, between=change))
+    assert any("gradient" in fault for fault in found.stock) and "RecomputationError" in found.repaired[0]
+    assert [(error.cause, error.repaired_by_run) for error in found.report.errors] == [("compile", False)]
+
+
+def test_numpy_is_still_traced():
+    with rematch.enabled():
+        compiled = torch.compile(lambda x: torch.from_numpy(x.numpy() + 1), backend="eager", fullgraph=True)
+        assert compiled(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_a_diagnosis_never_runs_flex_attention_uncompiled(monkeypatch):
+    """That would form all the scores, which a real job has no memory for."""
+    import importlib
+
+    from torch.nn.attention.flex_attention import flex_attention
+
+    from rematch.diagnosis.op_trace import OpTrace, Untraceable
+
+    kernels, calls, heads = (
+        importlib.import_module("torch._higher_order_ops.flex_attention"),
+        [],
+        torch.ones(1, 1, 4, 16),
+    )
+    stock = kernels.math_attention
+    monkeypatch.setattr(
+        kernels, "math_attention", lambda *args, **options: calls.append(1) or stock(*args, **options)
+    )
+    attend = torch.compile(flex_attention, backend="eager")
+    with pytest.raises(Untraceable), OpTrace().watching():
+        attend(heads, heads, heads)
+    assert calls == []
+    with torch.compiler.set_stance("force_eager"):
+        attend(heads, heads, heads)
+    assert calls

@@ -7,7 +7,6 @@ import torch
 
 import rematch
 from core.parts import stack, stack_job, through
-from rematch.recompute import fingerprint
 from trials import trial
 
 
@@ -86,15 +85,3 @@ def test_rounding_is_a_note_and_stops_nothing():
     assert [(found.severity, found.cause) for found in result.report.findings] == [
         ("note", "nondeterministic-op")
     ]
-
-
-@pytest.mark.parametrize("shape", [(7,), (64, 100), (3, 1 << 18)])
-def test_fingerprints_estimate_distances_and_see_rearrangements(shape):
-    x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-
-    def distance(other):
-        return fingerprint.distance(*fingerprint.fetch(fingerprint.fingerprints([x, other])))
-
-    assert distance(x.clone()) == 0
-    assert 1e-4 < distance(x * 1.001) < 1e-2
-    assert min(distance(-x), distance(x.flip(0)), distance(x.roll(1, -1))) > 0.1

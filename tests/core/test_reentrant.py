@@ -1,5 +1,11 @@
 """Reentrant calls get the right gradients, and those that were right stay right."""
 
+import collections
+import copy
+import functools
+import itertools
+
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -169,3 +175,81 @@ def test_code_that_tells_the_passes_apart_by_grad_mode_goes_on_working():
         return train(model, lambda model: through(model, on, reentrant=True))
 
     trial(job, check_rate=0).assert_healthy()
+
+
+@pytest.mark.parametrize("kind", [collections.UserDict, collections.ChainMap])
+def test_keys_and_values_that_leave_through_a_standard_container(kind):
+    """Gemma 4 shares them between its layers in a `UserDict`."""
+
+    def job(on):
+        def loss_of(model):
+            def sharing(shared, x):
+                shared["keys"] = (model.up(x),)
+                return model(x)
+
+            shared = kind()
+            output = call(on, functools.partial(sharing, shared), batch(), reentrant=True)
+            return (output * shared["keys"][0]).mean()
+
+        return train(Block(), loss_of)
+
+    trial(job).assert_repaired("gradient", "reentrant", "['keys']")
+
+
+class Hooked(nn.Module):
+    """Its gradient hook keeps a call from being converted."""
+
+    def forward(self, x):
+        if x.grad_fn is not None:
+            x.register_hook(lambda gradient: gradient.clamp(-9, 9))
+        self.penalty = x.abs().mean()
+        return x
+
+
+@pytest.mark.parametrize("lost", ["no input with grad", "side output"])
+def test_a_gradient_that_is_lost_late_stops_the_job(lost):
+    def job(on):
+        steps = itertools.count()
+
+        def loss_of(model):
+            is_late = next(steps) >= 5
+            x = batch().requires_grad_(not (is_late and lost == "no input with grad"))
+            loss = model[1](call(on, model[0], x, reentrant=True)).square().mean()
+            return loss + model[0].middle.penalty if is_late and lost == "side output" else loss
+
+        return train(stack(Hooked), loss_of, steps=6)
+
+    expected = reference(job)
+    assert {fault.partition("step ")[2][:1] for fault in faults(job, expected)} == {"5"}
+    assert "error[reentrant]" in faults(job, expected, rematch.enabled(check_rate=0))[0]
+
+
+class Mapped(nn.Module):
+    def forward(self, x):
+        self.attention = x.softmax(-1)
+        return x * self.attention
+
+
+@pytest.mark.parametrize(
+    "middle", [Mapped, lambda: nn.Sequential(Mapped(), Hooked())], ids=["converted", "as written"]
+)
+def test_a_script_may_rely_on_side_tensors_having_no_grad(middle):
+    def job(_):
+        maps = []
+
+        def loss_of(model):
+            loss = through(model, True, reentrant=True)
+            mapped = next(one for one in copy.deepcopy(model).modules() if isinstance(one, Mapped))
+            live = next(one for one in model.modules() if isinstance(one, Mapped))
+            maps.extend(
+                [
+                    numpy.asarray(live.attention.cpu()),
+                    live.attention[0].cpu().numpy(),
+                    mapped.attention.cpu().numpy(),
+                ]
+            )
+            return loss
+
+        return train(stack(middle), loss_of) | {"maps": torch.tensor([each.sum() for each in maps])}
+
+    trial(job).assert_healthy()

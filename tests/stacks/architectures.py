@@ -114,19 +114,20 @@ def batch(model):
 
 
 def loss_of(model, **options):
-    output = model(**batch(model), **options)
+    device = next(model.parameters()).device
+    output = model(**{name: tensor.to(device) for name, tensor in batch(model).items()}, **options)
     if getattr(output, "loss", None) is not None:
         return output.loss
-    return (output[0].float() * torch.randn(output[0].shape)).mean()
+    return (output[0].float() * torch.randn(output[0].shape).to(device)).mean()
 
 
-def job(name, *, bf16=False, reentrant=False, **changes):
+def job(name, *, bf16=False, reentrant=False, device="cpu", **changes):
     def autocast_loss(model):
-        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+        with torch.autocast(device, torch.bfloat16, enabled=bf16):
             return loss_of(model)
 
     def run(checkpointed):
-        model = build(name, **changes)
+        model = build(name, **changes).to(device)
         if checkpointed:
             turn_on(model, reentrant)
         return train(model, autocast_loss)

@@ -20,6 +20,9 @@ from processes import free_port
 from stacks.blocks import GradAware, Jittered, Normalised, annealed
 from stacks.torch_jobs import (
     Averaged,
+    Exchanging,
+    Overlapping,
+    Unsteady,
     annealed_on_rank_1,
     ddp,
     first_attention_call,
@@ -36,6 +39,7 @@ HEALTHY = {
     "ddp": ddp,
     "ddp reentrant": partial(ddp, reentrant=True),
     "ddp collective": partial(ddp, kind=Averaged),
+    "ddp collective left running": partial(ddp, kind=Overlapping),
     "ddp first attention call": first_attention_call,
     "fsdp1": fsdp1,
     "fsdp1 original bf16": partial(fsdp1, use_orig_params=True, precision=torch.bfloat16),
@@ -58,6 +62,8 @@ FAULTY = {
     "fsdp2 jittered": partial(fsdp2, kind=Jittered),
     "dtensor annealed": partial(tensor_parallel, anneal=True),
     "collective one rank": partial(ddp, kind=Averaged, loss_of=annealed_on_rank_1),
+    "exchange one rank": partial(ddp, kind=Exchanging, loss_of=annealed_on_rank_1),
+    "collective with rounding": partial(ddp, kind=Unsteady),
     "ring one rank": ring_uncounted,
     "fsdp1 one rank": partial(fsdp1, loss_of=annealed_on_rank_1, gathers_inside=True),
     "fsdp2 one rank": partial(fsdp2, loss_of=annealed_on_rank_1, gathers_inside=True),

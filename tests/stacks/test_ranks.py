@@ -35,7 +35,7 @@ def test_fault_is_repaired_and_named(both, name):
         assert trial.assert_repaired(*REPAIRED[name]).ranks == [rank]
 
 
-@pytest.mark.parametrize("name", ["collective one rank", "ring one rank", "fsdp1 one rank", "fsdp2 one rank"])
+@pytest.mark.parametrize("name", [name for name in ranks.FAULTY if name.endswith("one rank")])
 def test_fault_on_one_rank_is_investigated_without_hanging_the_other(both, name):
     for trial in both:
         assert any("gradient" in fault for fault in trial.stock)
@@ -51,3 +51,12 @@ def test_two_faults_give_two_findings(both):
     for trial in both:
         assert trial.stock[0].startswith("raises") and trial.repaired == []
         assert {finding.cause for finding in trial.report.errors} == {"mutated-argument", "randomness"}
+
+
+@pytest.mark.parametrize("name", ["collective with rounding"])
+def test_rounding_stops_no_region_that_cannot_be_repeated(both):
+    for trial in both:
+        assert (trial.stock, trial.repaired) == ([], [])
+        assert [(found.severity, found.cause) for found in trial.report.findings] == [
+            ("note", "nondeterministic-op")
+        ]

@@ -2,6 +2,8 @@
 
 import ctypes
 import secrets
+import socket
+import time
 from functools import partial
 from unittest.mock import patch
 
@@ -34,6 +36,53 @@ class Ring(Block):
         for work in (dist.isend(sent, other), dist.irecv(received, other)):
             work.wait()
         return super().forward(x + received)
+
+
+class Exchanging(Block):
+    """Exchanges a byte with the other rank past c10d, as DeepEP's kernels do. An extra pass would wait for ever."""
+
+    def __init__(self):
+        super().__init__()
+        self.line = LINES[dist.get_rank()].makefile("rwb", buffering=0)
+
+    def forward(self, x):
+        self.line.write(b"x")
+        self.line.read(1)
+        return super().forward(x)
+
+
+LINES = socket.socketpair()
+
+
+class Overlapping(Block):
+    """Leaves a collective running on a tensor that it has saved. The other rank joins late in the forward."""
+
+    def forward(self, x):
+        in_backward, total = torch._C._current_graph_task_id() >= 0, torch.ones(WIDTH)
+        time.sleep(0.05 * dist.get_rank() * (not in_backward))
+        self.work = dist.all_reduce(total, async_op=True)
+        if in_backward:
+            self.work.wait()
+        return super().forward(UsesLater.apply(x, total))
+
+
+class UsesLater(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, total):
+        ctx.save_for_backward(total)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        dist.barrier()
+        return gradient * ctx.saved_tensors[0], None
+
+
+class Unsteady(Averaged):
+    """It communicates, and its last bits differ in the recomputation."""
+
+    def forward(self, x):
+        return super().forward(x / 3 * 3 if torch._C._current_graph_task_id() >= 0 else x * 1 * 1)
 
 
 class Reordering(Averaged):

@@ -2,9 +2,11 @@
 
 import enum
 import functools
+import json
 import os
 import sys
 import sysconfig
+import urllib.parse
 from collections.abc import Iterable
 from pathlib import Path
 from traceback import FrameSummary
@@ -20,8 +22,6 @@ _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 _PLATFORM_PACKAGES = sys.stdlib_module_names | {"torch", "functorch", "numpy", "rematch", "typing_extensions"}
-# A user's own file may bear the name of one of these, and no region runs the standard ones.
-_PLATFORM_PACKAGES -= {"code", "test", "profile", "trace", "parser", "token"}
 
 
 @functools.cache
@@ -63,4 +63,27 @@ def last_user_line(frames: Iterable[FrameSummary]) -> str:
 
 def is_platform_module(name: object) -> bool:
     """Whether the module called `name` belongs to torch, NumPy, rematch or the standard library."""
-    return isinstance(name, str) and name.partition(".")[0] in _PLATFORM_PACKAGES
+    return (
+        isinstance(name, str) and name.partition(".")[0] in _PLATFORM_PACKAGES and not is_users_module(name)
+    )
+
+
+def is_users_module(name: str) -> bool:
+    """By where its file lies: a user's file may bear the name of any library."""
+    package = name.partition(".")[0]
+    file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__")
+    return isinstance(file, str) and _is_users(package, file)
+
+
+@functools.cache
+def _is_users(package: str, file: str) -> bool:
+    """A library that was installed with `pip install -e` lies outside `site-packages`, and is still a library."""
+    if of_file(file) is not Origin.USER:
+        return False
+    from importlib import metadata
+
+    sources = (found.read_text("direct_url.json") for found in metadata.distributions(name=package))
+    folders = (
+        urllib.parse.unquote(json.loads(text)["url"]).removeprefix("file://") for text in sources if text
+    )
+    return not any(file.startswith(os.path.join(folder, "")) for folder in folders)

@@ -11,6 +11,7 @@ import os
 import sys
 import threading
 import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 VARIABLE = "REMATCH_SESSION"
@@ -61,6 +62,7 @@ class Session(NamedTuple):
     steps: int | None = None
     plan: str | None = None  # the file of `run --plan`
     options: dict[str, Any] | None = None  # those of `rematch plan`
+    left_alone: Sequence[str] = ()  # the names of `run --leave`
 
     @classmethod
     def inherited(cls) -> Session | None:

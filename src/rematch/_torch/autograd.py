@@ -62,6 +62,17 @@ def nodes_from(roots: Iterable[Any], first: int = 0) -> Iterator[Any]:
             todo += [earlier for earlier, _ in node.next_functions]
 
 
+def saves_bias(node: Any) -> bool:
+    return hasattr(type(node), "_raw_saved_bias")
+
+
+def constants_of(node: Any) -> dict[str, Any]:
+    """What a node's backward uses besides its saved tensors: an op's scalars, or what a Function put on `ctx`."""
+    kind = type(node)
+    names = [name for name in dir(kind) if name.startswith("_saved_") and not hasattr(kind, f"_raw{name}")]
+    return {name: getattr(node, name) for name in names} | getattr(node, "__dict__", {})
+
+
 def leads_to_saved_tensors(node: Any) -> bool:
     return any(name.startswith("_raw_saved") for one in nodes_from([node]) for name in dir(one))
 

@@ -154,6 +154,7 @@ class Frame:
         self.context_fn = None if scope["context_fn"] is _stock.noop_context_fn else scope["context_fn"]
         self.context = scope["recompute_context"]
         self.stock_recompute = recompute = frame.recompute_fn
+        self.replays_device = "device_ctx" in recompute.__code__.co_freevars
         self._args = scope["args"]
         self._frame = weakref.ref(frame)
         self._holders = frame.weak_holders
@@ -168,6 +169,9 @@ class Frame:
     @property
     def stops_after(self) -> int | None:
         return len(self._holders) if self._early_stop else None
+
+    def is_dropped(self, at: int) -> bool:
+        return at < len(self._holders) and self._holders[at]() is None
 
     def run(self, args: Sequence[Any], context: AbstractContextManager[Any] | None) -> None:
         """Call the function as torch would, inside `context` or an unspent twin of the call's own."""

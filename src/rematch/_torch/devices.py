@@ -1,16 +1,18 @@
 """Where an accelerator differs from the CPU. The rest of rematch asks here, and names no kind of device."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
+from rematch._torch.tensors import local
+
 _C: Any = torch._C
 
-# Healthy TF32 convolutions have been seen 2.5e-4 apart, because each thread picks its own algorithm.
+# TF32 keeps 10 bits of mantissa, and cuDNN picks an algorithm for each thread.
 _TF32_CONVOLUTION = 1e-3
 _MATMUL = {"tf32": 4e-3, "high": 4e-3, "bf16": 2e-2, "medium": 2e-2}
 
@@ -24,16 +26,46 @@ def accelerator() -> Any:
     return None
 
 
-def default_generator() -> torch.Generator | None:
-    """The current accelerator's."""
-    module = accelerator()
-    generators = getattr(module, "default_generators", ())
-    return generators[module.current_device()] if generators else None
+def default_generators() -> tuple[Any, ...]:
+    """The accelerator's, by the device's index."""
+    return tuple(getattr(accelerator(), "default_generators", ()))
+
+
+def current_index() -> int:
+    return int(accelerator().current_device())
 
 
 def wait() -> None:
-    if (module := accelerator()) is not None:
+    if (module := accelerator()) is not None and not is_capturing():
         module.synchronize()
+
+
+def current_stream(tensor: torch.Tensor) -> Any:
+    """That of the tensor's device. None where there are no streams."""
+    read = getattr(_C, "_accelerator_getStream", None)
+    if (module := accelerator()) is None or tensor.is_meta:
+        return None
+    return read(tensor.get_device()) if read else module.current_stream(tensor.device)
+
+
+def follow(streams: Iterable[Any], tensors: Sequence[torch.Tensor]) -> None:
+    """Let each device's current stream wait for these, so that it can read `tensors`. The host does not wait."""
+    for stream in filter(None, streams):
+        own = [tensor for tensor in tensors if tensor.device == stream.device]
+        if own and (current := current_stream(own[0])) != stream:
+            current.wait_stream(stream)
+            for dense in map(local, own):
+                if dense is not None:  # The side stream must not reuse its memory meanwhile.
+                    dense.record_stream(current)
+
+
+def reseed_rnn_dropout() -> None:
+    """cuDNN's RNNs draw from a state of their own, which is seeded anew after each `set_rng_state`.
+
+    A recomputation starts with that call, so its forward must too (aten/src/ATen/native/cudnn/RNN.cpp).
+    """
+    if (module := accelerator()) is not None:
+        module.set_rng_state(module.get_rng_state())
 
 
 def stopwatch() -> Callable[[], Callable[[], float]]:
@@ -72,7 +104,8 @@ def bytes_in_use(device: torch.device) -> int:
 
 def is_capturing() -> bool:
     """Whether a CUDA graph is being recorded, during which nothing may be read back."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    ask = getattr(accelerator(), "is_current_stream_capturing", None)
+    return ask is not None and bool(ask())
 
 
 def float32_rounding(convolves: bool) -> float:
@@ -87,12 +120,14 @@ def float32_rounding(convolves: bool) -> float:
 
 def generator_rewinder() -> Callable[[], None]:
     """A function that puts torch's default generators back where they are now."""
-    modules = list(filter(None, (torch, accelerator())))
-    states = [module.get_rng_state() for module in modules]
+    states = [
+        (generator, generator.get_state()) for generator in (torch.default_generator, *default_generators())
+    ]
 
     def rewind() -> None:
-        for module, state in zip(modules, states, strict=True):
-            module.set_rng_state(state)
+        for generator, state in states:
+            if not torch.equal(generator.get_state(), state):
+                generator.set_state(state)
 
     return rewind
 

@@ -1,6 +1,7 @@
 """What the process groups are doing just now."""
 
 import os
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from rematch._support.patching import replace
+from rematch._torch.tensors import storage_id
 
 _world = dist.distributed_c10d._world if dist.is_available() else None
 _transfers = 0
@@ -50,6 +52,55 @@ def collectives_issued() -> Counts:
 
 def _name(group: Any) -> str:
     return str(_world.pg_names.get(group, ""))  # type: ignore[union-attr]
+
+
+_in_flight: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()  # storages, by their work
+
+
+def is_being_written(tensor: torch.Tensor) -> bool:
+    """Whether a collective or a receive that nobody has waited for yet writes this tensor."""
+    return bool(_in_flight) and any(storage_id(tensor) in storages for storages in list(_in_flight.values()))
+
+
+def watch_works(undo: ExitStack, is_wanted: Callable[[], bool]) -> None:
+    """While `is_wanted()`, note which tensors each `async_op=True` writes, until its `wait`."""
+    if not dist.is_available() or not hasattr(dist, "Work"):
+        return
+
+    def noting(stock: Any) -> Any:
+        def issue(group: Any, *args: Any, **kwargs: Any) -> Any:
+            work = stock(group, *args, **kwargs)
+            if work is not None and args and is_wanted():
+                results = torch.utils._pytree.tree_flatten(args[0])[0]
+                _in_flight[work] = {storage_id(each) for each in results if isinstance(each, torch.Tensor)}
+            return work
+
+        return issue
+
+    def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+        _in_flight.pop(work, None)
+        return stock_wait(work, *args, **kwargs)
+
+    stock_wait = dist.Work.wait
+    replace(undo, dist.Work, "wait", wait)
+    for name in (
+        *_EVEN_COLLECTIVES,
+        "allgather",
+        "reduce_scatter",
+        "alltoall",
+        "alltoall_base",
+        "all_to_all_single",
+        "recv",
+    ):
+        if hasattr(dist.ProcessGroup, name):
+            replace(undo, dist.ProcessGroup, name, noting(getattr(dist.ProcessGroup, name)))
+
+
+def is_group(value: object) -> bool:
+    """A process group, or a mesh of them."""
+    return dist.is_available() and (
+        isinstance(value, dist.ProcessGroup) or type(value).__name__ == "DeviceMesh"
+    )
 
 
 def count_transfers(undo: ExitStack) -> None:

@@ -48,6 +48,10 @@ def convolves(module: nn.Module) -> bool:
     return isinstance(module, torch.nn.modules.conv._ConvNd | nn.RNNBase)
 
 
+def drops_inside_rnn(module: nn.Module) -> bool:
+    return isinstance(module, nn.RNNBase) and module.num_layers > 1 and module.dropout > 0 and module.training
+
+
 def is_scripted(kind: type) -> bool:
     return issubclass(kind, _SCRIPTED)
 

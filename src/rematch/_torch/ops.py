@@ -12,6 +12,53 @@ def is_collective(op: Any) -> bool:
     return any(word in getattr(op, "namespace", "") for word in ("c10d", "_dtensor", "symm_mem"))
 
 
+def is_custom(op: Any) -> bool:
+    return getattr(op, "namespace", "aten") not in (
+        "aten",
+        "prim",
+        "prims",
+        "profiler",
+        "higher_order",
+        "fsdp",
+    )
+
+
+def is_random(op: Any) -> bool:
+    """Fused attention and cuDNN's RNNs are tagged too, though they mostly compute."""
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+    return is_tagged and not any(word in op.__name__ for word in ("attention", "rnn"))
+
+
+_MOVES = {
+    "_to_copy",
+    "copy_",
+    "clone",
+    "cat",
+    "stack",
+    "repeat",
+    "_unsafe_view",
+    "constant_pad_nd",
+    "embedding",
+}
+_MOVES |= {"index", "index_select", "gather", "masked_fill", "masked_fill_", "fill_", "zero_", "lift_fresh"}
+
+
+def is_elementwise(op: Any) -> bool:
+    """Whether the op only moves or makes elements, or computes each from its own inputs: it has one right result."""
+    schema = getattr(op, "_schema", None)
+    if schema is None or is_custom(op):
+        return False
+    has_tensors = any("Tensor" in str(argument.type) for argument in schema.arguments)
+    name = op.__name__.partition(".")[0]
+    return (
+        op.is_view
+        or torch.Tag.pointwise in op.tags
+        or name in _MOVES
+        or name.endswith("_like")
+        or not has_tensors
+    )
+
+
 def written_arguments(
     op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, statistics: bool = True
 ) -> list[torch.Tensor]:

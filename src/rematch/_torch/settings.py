@@ -18,6 +18,7 @@ class Setting(NamedTuple):
 
 
 _SDPA = "SDPA backend (sdpa_kernel)"
+SDPA_PRIORITY = "order of SDPA backends (sdpa_kernel)"
 _PRECISION = "float32 matmul precision"
 _SWITCHES = [
     (_SDPA, "flash", "_get_flash_sdp_enabled", "_set_sdp_use_flash"),
@@ -25,7 +26,7 @@ _SWITCHES = [
     (_SDPA, "math", "_get_math_sdp_enabled", "_set_sdp_use_math"),
     (_SDPA, "cudnn", "_get_cudnn_sdp_enabled", "_set_sdp_use_cudnn"),
     (_SDPA, "overrideable", "_get_overrideable_sdp_enabled", "_set_sdp_use_overrideable"),
-    (_SDPA, "priority", "_get_sdp_priority_order", "_set_sdp_priority_order"),
+    (SDPA_PRIORITY, "", "_get_sdp_priority_order", "_set_sdp_priority_order"),
     (
         _SDPA,
         "reduction",

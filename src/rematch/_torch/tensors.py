@@ -12,6 +12,7 @@ base = attrgetter("_base")
 _set_version: Any = torch._C._autograd._unsafe_set_version_counter
 _fix_weakref: Any = getattr(Tensor, "_fix_weakref", id)
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def set_version(tensor: Tensor, value: int) -> None:
@@ -52,6 +53,13 @@ def local(tensor: Tensor) -> Tensor | None:
     if tensor._is_zerotensor() or (tensor.numel() and not tensor.untyped_storage().nbytes()):
         return None
     return tensor
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """The same memory as integers. As floats, NaN would differ from itself."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return (tensor.resolve_neg() if tensor.is_neg() else tensor).view(_INTEGERS[tensor.element_size()])
 
 
 def storage_id(tensor: Tensor) -> int:

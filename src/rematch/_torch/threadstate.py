@@ -21,7 +21,6 @@ _OBSERVERS = (
     "torch.utils.flop_counter",
     "torch.utils.checkpoint",
     "torch.utils._debug_mode",
-    "torch.utils._device",
     "torch.distributed",
     "torch.testing",
     "torch.profiler",
@@ -119,6 +118,11 @@ DISPATCH_MODES = ModeStack(
 
 def is_observer(mode: Any) -> bool:
     return type(mode).__module__.startswith(_OBSERVERS)
+
+
+def sets_default_device(mode: Any) -> bool:
+    """The mode behind `with torch.device(...)` and `torch.set_default_device`. Backward runs without it."""
+    return type(mode).__module__ == "torch.utils._device"
 
 
 is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active

@@ -42,7 +42,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     run = add(
         "run",
         "run a script with its recomputation kept consistent",
-        f"rematch run [--check-rate R] [--plan FILE] {_SCRIPT}",
+        f"rematch run [--check-rate R] [--leave NAME] [--plan FILE] {_SCRIPT}",
     )
     run.epilog = "Exit status: the script's own, and never 0 if rematch stopped it."
     run.add_argument(
@@ -52,6 +52,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         metavar="R",
         help="share of calls that are compared in full, after each region's first "
         "(default: %(default)s; 1 for all)",
+    )
+    run.add_argument(
+        "--leave",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="let a repeated write to NAME stand, as on stock PyTorch: an attribute, a module or its class; repeatable",
     )
     run.add_argument(
         "--plan", metavar="FILE", help="checkpoint as this plan says, in place of the script's own way"
@@ -103,7 +110,10 @@ def main(argv: list[str] | None = None) -> int:
         if own[0] == "explain":
             return explain.run(args, command)
         launch.become(
-            launch.new_session("run", check_rate=args.check_rate, plan=_usable_plan(args.plan)), command
+            launch.new_session(
+                "run", check_rate=args.check_rate, plan=_usable_plan(args.plan), left_alone=args.leave
+            ),
+            command,
         )
     except (launch.UsageError, OSError) as error:
         print(f"rematch {own[0]}: error: {error}", file=sys.stderr)

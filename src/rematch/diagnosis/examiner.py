@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from rematch._torch import compiler, devices
-from rematch.diagnosis import inverses, memory, search
+from rematch.diagnosis import changed_state, inverses, memory, search, sources
 from rematch.diagnosis.causes import (
     collective_order,
     compile,
@@ -22,6 +22,7 @@ from rematch.diagnosis.causes import (
     uncovered,
     unknown,
 )
+from rematch.diagnosis.changed_state import Effect, restoring
 from rematch.diagnosis.describe.blame import key_of
 from rematch.diagnosis.describe.evidence import region_name, whereabouts
 from rematch.diagnosis.describe.locate import Whereabouts
@@ -33,7 +34,7 @@ from rematch.diagnosis.writers import Writers
 from rematch.engines.base import Event, ResultsSpent, Unpacked, UnpackedTwice
 from rematch.recompute.attempt import Around, Attempt
 from rematch.recompute.decisions import Flip
-from rematch.recompute.difference import Level
+from rematch.recompute.difference import Difference, Level
 from rematch.recompute.region import Region
 from rematch.recompute.remedy import STOCK, Conditions, Remedy
 from rematch.recompute.saved import Recorder
@@ -41,6 +42,9 @@ from rematch.recompute.site import Habit
 from rematch.report.finding import Finding, RecomputationError
 from rematch.state.change import Aspect, Change, Root
 from rematch.state.search.walk import Sighting
+
+_NOISY_TRIES = 3
+_UNSTEADY = "a pass matched, and then did not"
 
 
 class Examination(NamedTuple):
@@ -56,9 +60,9 @@ class Examiner:
     and one without a cure still gets a pass. Otherwise a site's remedy is applied at once.
     """
 
-    def __init__(self, audience: Audience, stock_first: bool) -> None:
+    def __init__(self, audience: Audience, stock_first: bool, left: Sequence[str] = ()) -> None:
         self.audience, self.stock_first = audience, stock_first
-        self.judge, self.writers, self._searcher = Judge(), Writers(), search.Searcher()
+        self.judge, self.writers, self._searcher = Judge(left), Writers(), search.Searcher()
 
     def lab(self, region: Region, args: Sequence[Any]) -> Lab:
         return Lab(region, args, self.writers, self.judge.worth_a_copy(region) if region.writes else ())
@@ -117,19 +121,18 @@ class Examiner:
             ]
         )
         patterns = {change.path.pattern for change in lab.everything}
-        is_new, is_guess = (
-            not patterns <= site.tried,
-            bool(lab.changes) and not self.stock_first and _is_unrepeatable(lab),
-        )
+        is_new = not patterns <= site.tried
         site.tried |= patterns
-        conditions = (
-            STOCK
-            if self.stock_first
-            else search.guess(lab)
-            if is_guess
-            else site.remedy.conditions(lab.changes)
-        )
+        may_exchange = Sighting.PROCESS_GROUP in region.state.sighted or region.state.consumables
+        if is_new and may_exchange and not _is_unrepeatable(lab) and lab.seen(STOCK):
+            lab.scout_for_unseen()
+        is_guess = bool(lab.changes) and not self.stock_first and _is_unrepeatable(lab)
+        conditions = STOCK if self.stock_first else search.guess(lab) if is_guess else self._known_cure(lab)
         attempt = self._first_attempt(lab, conditions, is_new)
+        if attempt.difference.level > Level.ROUNDING and not (
+            lab.has_communicated or _is_passed_on(attempt.error)
+        ):
+            lab.scout_for_unseen()
         if Habit.FORWARD_COMMUNICATES in site.habits and not lab.has_communicated and attempt.error is None:
             site.habits.add(Habit.RECOMPUTES_ALONE)
         is_off = attempt.difference.level > Level.ROUNDING
@@ -152,21 +155,89 @@ class Examiner:
             return Examination(
                 None, ineffective.out_of_memory(region_name(region), whereabouts(region), held, error), error
             )
-        if attempt.difference.level > Level.ROUNDING and lab.has_communicated:
+        if (
+            attempt.difference.level > Level.ROUNDING
+            and lab.has_communicated
+            and not sources.assume(lab, attempt)
+        ):
             return self._unrepeatable(lab, attempt, findings)
-        if attempt.difference.level > Level.ROUNDING or self._may_hide_a_fault(lab, attempt, is_new):
+        if attempt.difference.level > Level.ROUNDING:
+            if _may_go_unused(lab, attempt) and site.unused.issuperset(attempt.difference.indices):
+                fault = unknown.not_investigated(
+                    whereabouts(region), "backward did not use this tensor before"
+                )
+                return self._unless_used(lab, attempt, fault, findings)
             return self._investigate(lab, lab.discard(attempt), findings)
         if is_guess and lab.has_communicated:
             self._tell_of_guess(region, attempt.conditions.restore)
+        return self._check_changes(lab, attempt, findings)
+
+    def _known_cure(self, lab: Lab) -> Conditions:
+        """An experiment would use up an iterator's items, so such a region gets the forward's values untried."""
+        region = lab.region
+        conditions = region.site.remedy.conditions(lab.changes)
+        if not (region.state.consumables and lab.changes) or (
+            region.checked and region.call.traits.forward_has_grad
+        ):
+            return conditions
+        untried = list(filter(changed_state.cannot_steer, lab.seen(conditions)))
+        return restoring(conditions, changed_state.really_changed(lab, untried)) if untried else conditions
+
+    def _check_changes(self, lab: Lab, attempt: Attempt, findings: list[Finding]) -> Examination:
+        """`attempt` matches in what was compared. If its state has changed, that is not enough."""
+        region, site, conditions = lab.region, lab.region.site, attempt.conditions
+        seen = lab.seen(conditions) if lab.everything else []
+        if not (seen and (seen := changed_state.really_changed(lab, seen))):
+            return self._accept(lab, attempt, findings)
+        if region.call.traits.forward_has_grad:
+            site.check_for_a_while()  # Backward uses only saved tensors, and a checked call compares them all.
+            if region.checked and attempt.difference.level is Level.EQUAL:
+                return self._accept(lab, attempt, findings)
+            for change in () if region.checked else (change for change in seen if change.restore is None):
+                if region.state.reads(change.path.name):
+                    self.audience.remark(
+                        key_of(region, change.path), partial(uncovered.uncopied, region, change)
+                    )
+        if attempt.difference.level is Level.ROUNDING:  # Another backend or precision may round differently.
+            seen = [change for change in seen if change.path.aspect is not Aspect.SETTING]
+        is_free = not (lab.has_communicated or region.state.consumables or region.in_forward)
+        groups = changed_state.due(lab, seen) if is_free else []
+        if not (groups and lab.here().scout()):
+            return self._accept(lab, attempt, findings)
+        matching, given, leads = lab.discard(attempt), [], []
+        for group, effect in zip(groups, changed_state.effects(lab, conditions, groups), strict=True):
+            if effect is Effect.GRADIENTS:
+                leads.append(search.unnoticed(lab, matching, group))
+            if effect is Effect.GRADIENTS or (effect is Effect.NONE and not self.stock_first):
+                given += group
+        findings += self._made(leads)
+        attempt = self._attempt(lab, restoring(conditions, given))
+        if attempt.difference.level > Level.ROUNDING and given:
+            lab.discard(attempt)
+            attempt, given = self._attempt(lab, conditions), []
+        if attempt.difference.level > Level.ROUNDING and not sources.assume(
+            lab, attempt, despite_changes=True
+        ):
+            lab.abandon()
+            return self._give_up(lab, attempt, unknown.not_investigated(whereabouts(region), _UNSTEADY))
+        site.also_restore({change.path.pattern for change in given})
+        return self._accept(lab, attempt, findings)
+
+    def _unless_used(
+        self, lab: Lab, attempt: Attempt, fault: Finding, findings: list[Finding]
+    ) -> Examination:
+        """A tensor that differs is a fault only if backward takes it: it may serve a statistic that is just logged."""
+        region, differing = lab.region, attempt.difference.indices
+        region.on_unpack = dict.fromkeys(differing, lambda: Lead.of(fault))
+        region.site.unused.update(differing)
+        attempt.difference = Difference(has_unused=True)
         return self._accept(lab, attempt, findings)
 
     def _first_attempt(self, lab: Lab, conditions: Conditions, is_new: bool) -> Attempt:
         region = lab.region
         # A comparison may wait for the optimizer only if nothing about this call could need mending.
         is_routine = lab.expected.is_routine and not (region.checked or is_new or region.in_forward)
-        wait = not is_routine or any(
-            _could_matter(lab, one) for one in lab.from_outside() if one not in conditions.restore
-        )
+        wait = not is_routine or bool(lab.everything and lab.seen(conditions))
         wait |= bool(region.site.input_noise)  # It may have grown, which only this call can still learn.
         if region.tape.decisions and not self.stock_first:
             is_uneven = Habit.DECIDES_UNEVENLY in region.site.habits
@@ -193,22 +264,6 @@ class Examiner:
         )
         return lab.attempt(conditions, recorder, around, is_real=True, wait=wait)
 
-    def _may_hide_a_fault(self, lab: Lab, attempt: Attempt, is_new: bool) -> bool:
-        """Whether a difference as small as rounding is worth experiments."""
-        if (
-            attempt.difference.level is not Level.ROUNDING
-            or lab.has_communicated
-            or lab.region.state.consumables
-        ):
-            return False
-        left = [
-            one
-            for one in lab.recurring()
-            if one not in attempt.conditions.restore and one.path.aspect is not Aspect.SETTING
-        ]
-        is_known = Habit.ROUNDS_DIFFERENTLY in lab.region.site.habits and not is_new
-        return bool(left) and not is_known and lab.here().scout()
-
     def _investigate(self, lab: Lab, stock: Attempt, findings: list[Finding]) -> Examination:
         region, site = lab.region, lab.region.site
         try:
@@ -216,10 +271,13 @@ class Examiner:
                 return self._give_up(lab, stock, stepped)
             if not lab.scout():
                 return Examination(None, search.without_experiment(lab, stock), stock.error)
-            is_slight = stock.difference.level is Level.ROUNDING
-            verdict = search.slight(lab, stock) if is_slight else self._searcher.search(lab, stock)
+            verdict = self._searcher.search(lab, stock)
             if verdict.cure is None:
                 fault = verdict.leads[0].make()
+            elif _may_go_unused(lab, stock) and not any(map(region.counterpart, verdict.cure.restore)):
+                region.on_unpack = dict.fromkeys(
+                    stock.difference.indices, self._telling(self._made(verdict.leads))
+                )
             else:
                 findings += self._made(verdict.leads)
         except Exception as error:  # The mismatch is real, so stock PyTorch is no way out.
@@ -229,6 +287,10 @@ class Examiner:
                 search.Verdict(cure=None),
                 unknown.not_investigated(whereabouts(region), "rematch failed"),
             )
+        if verdict.cure is None and fault is not None and not findings and _may_go_unused(lab, stock):
+            if _may_go_unused(lab, attempt := self._attempt(lab, STOCK)):
+                return self._unless_used(lab, attempt, fault, findings)
+            lab.discard(attempt)
         if verdict.cure is None:
             return self._give_up(
                 lab, stock, next((one for one in findings if not one.repaired_by_run), fault)
@@ -239,18 +301,32 @@ class Examiner:
             lab, lab.discard(attempt)
         ):
             attempt = self._attempt(lab, verdict.cure)
+        for _ in range(_NOISY_TRIES):  # Rounding may go further in this pass than it did in the experiments.
+            if (
+                attempt.difference.level is Level.VALUES
+                and site.rounding
+                and sources.earn(lab, lab.discard(attempt))
+            ):
+                attempt = self._attempt(lab, verdict.cure)
         if attempt.difference.level > Level.ROUNDING:
             lab.abandon()
             return self._give_up(
                 lab,
                 stock,
-                unknown.not_investigated(whereabouts(region), "a remedy matched, and then did not"),
+                unknown.not_investigated(whereabouts(region), _UNSTEADY),
             )
         cure, present = Remedy.of(verdict.cure), {change.path.pattern for change in lab.everything}
         site.adopt(replace(cure, patterns=cure.patterns | (site.remedy.patterns - present)))
         if any(lab.is_idle(change.path) for change in verdict.cure.restore):
             site.habits.add(Habit.READS_IDLE_MODULES)
-        return self._accept(lab, attempt, findings)
+        return self._check_changes(lab, attempt, findings)
+
+    def _telling(self, findings: list[Finding]) -> Callable[[], None]:
+        def tell() -> None:
+            while findings:
+                self.audience.hear(findings.pop(0))
+
+        return tell
 
     def _give_up(self, lab: Lab, stock: Attempt, fault: Finding | None) -> Examination:
         if not self.stock_first or stock.error is not None:
@@ -270,16 +346,16 @@ class Examiner:
         lab.accept(attempt)
         for finding in findings:
             self.audience.hear(finding)
-        if attempt.difference.level is Level.ROUNDING:
-            if region.checked:
-                region.site.habits.add(Habit.ROUNDS_DIFFERENTLY)
-            if (
-                self.stock_first and region.call.traits.forward_has_grad
-            ):  # Without grad, torch has other kernels.
-                follow(
-                    Lead(nondeterministic_op.ROUNDING, partial(nondeterministic_op.rounding, lab, attempt)),
-                    self.audience,
-                )
+        if attempt.difference.has_unused:  # A witness on that branch stands for nothing.
+            region.site.check_for_a_while()
+        # A forward without grad takes other kernels, which is not worth a note.
+        if (
+            attempt.difference.level is Level.ROUNDING
+            and self.stock_first
+            and region.call.traits.forward_has_grad
+        ):
+            note = partial(nondeterministic_op.rounding, lab, attempt)
+            follow(Lead(nondeterministic_op.ROUNDING, note), self.audience)
         if not attempt.difference.scores_agree:
             region.site.habits.add(Habit.DECIDES_UNEVENLY)
         if attempt.conditions.replays and attempt.difference.flips and not self.stock_first:
@@ -321,6 +397,9 @@ class Examiner:
 
     def note(self, region: Region, event: Event) -> Lead | None:
         """Tell of a fault that the engine has served. Return one that it could not."""
+        if isinstance(event, Unpacked) and event.index in region.on_unpack:
+            action, region.on_unpack = region.on_unpack[event.index], {}
+            return cast(Lead | None, action())
         if isinstance(event, Unpacked):
             lab = partial(self.lab, region, region.recomputed_from)
             return mutated_saved_result.overwritten_save(region, event.index, lab)
@@ -340,10 +419,12 @@ def _is_passed_on(error: Exception | None) -> bool:
     return isinstance(error, RecomputationError) or devices.is_out_of_memory(error)
 
 
-def _could_matter(lab: Lab, change: Change) -> bool:
-    """For a suspect that has been harmless so far. Ambient ones differ at every call on a GPU's backward thread."""
-    path = change.path
-    return path.root is not Root.AMBIENT and not lab.is_idle(path) and lab.region.state.mentions(path.name)
+def _may_go_unused(lab: Lab, attempt: Attempt) -> bool:
+    """Whether backward has not asked for any of the tensors that differ, and the engine will say if it does."""
+    difference, region = attempt.difference, lab.region
+    is_plain = difference.level is Level.VALUES and not (difference.filled_late or difference.flips)
+    is_waiting = bool(difference.indices) and region.unpacking not in difference.indices
+    return is_plain and is_waiting and region.call.traits.tells_of_unpacking and not region.in_forward
 
 
 def _is_unrepeatable(lab: Lab) -> bool:

@@ -5,28 +5,32 @@ from __future__ import annotations
 import time
 from collections.abc import Container, Sequence
 from contextlib import nullcontext
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
+from rematch._support import signals
+from rematch._support.origin import is_platform_module
 from rematch._torch import compiler, distributed
 from rematch._torch.tensors import storage_id
 from rematch._torch.threadstate import Unobserved
-from rematch.diagnosis.op_trace import Communicates, OpTrace
-from rematch.diagnosis.writers import Writers, without_labels
+from rematch.diagnosis.op_trace import UNSEEN, Communicates, OpTrace, Untraceable
+from rematch.diagnosis.writers import Writers, is_stray, without_labels
 from rematch.recompute import frames, order
 from rematch.recompute.attempt import Around, Attempt, recompute
 from rematch.recompute.decisions import Playback, Use
 from rematch.recompute.difference import Comparison, Difference, Level, all_differing
 from rematch.recompute.digest import digest
-from rematch.recompute.region import Region
+from rematch.recompute.region import Region, running
 from rematch.recompute.remedy import STOCK, Conditions
 from rematch.recompute.saved import Recorder, Saves
 from rematch.recompute.site import Habit
-from rematch.recompute.writes import undo, undo_after_backward
-from rematch.state.change import Aspect, Change, Label, Path, Root, same
+from rematch.recompute.writes import holding_signals, undo, undo_after_backward
+from rematch.state.change import ATOMS, Aspect, Change, Label, Path, Root, same
 from rematch.state.kinds import detached
 from rematch.state.kinds.references import References
 from rematch.state.kinds.tensors import Tensors
+from rematch.state.search.names import ANY_NAME
 from rematch.state.search.walk import Sighting
 
 
@@ -49,11 +53,13 @@ class Lab:
             lost = detached.lost(region.input_attributes, args)
             self.everything = self.everything + [one for one in lost if region.state.mentions(one.path.step)]
         self.changes = [change for change in self.everything if change.restore is not None]
-        self.tolerated = Level.ROUNDING
         self.compares = True  # False for inputs that the forward never had
         self.seconds = 0.0  # that the latest pass took
         self._open: Attempt | None = None
-        self._communicates = Sighting.ZERO3 in region.state.sighted  # ZeRO-3 loses track of a repeated pass.
+        # ZeRO-3 loses track of a repeated pass.
+        self._communicates = (
+            Sighting.ZERO3 in region.state.sighted or Habit.EXCHANGES_UNSEEN in region.site.habits
+        )
         self._scouted: dict[tuple[bool, frozenset[int]], bool] = {}
 
     def here(self) -> Lab:
@@ -81,6 +87,41 @@ class Lab:
         return [
             change for change in self.changes if not (self._initialises(change) or self.is_managed(change))
         ]
+
+    def seen(self, conditions: Conditions) -> list[Change]:
+        """The changes that a pass under these conditions may read, and that only outside code has made.
+
+        A random stream that the forward drew from and that nobody has rewound is among them.
+        """
+        return [
+            change
+            for change in self.everything
+            if (change.path.aspect is Aspect.STREAM or self.region.counterpart(change) is None)
+            and not (change in conditions.restore or self.is_managed(change))
+            and self.may_read(change)
+        ]
+
+    def may_read(self, change: Change) -> bool:
+        path, state = change.path, self.region.state
+        ran = self.region.modules_run or self.region.site.modules_run
+        if path.pattern in self.writers.foreign or state.is_output(path):
+            return False
+        if (
+            path.aspect is Aspect.REQUIRES_GRAD
+        ):  # A weight that is frozen by now gets no gradient in any case.
+            return not change.then
+        if path.root is Root.AMBIENT and isinstance(change.place, ContextVar):
+            return (
+                change.place.name in state.variables
+            )  # Libraries' own differ in every GPU's backward thread.
+        if path.root is not Root.MODULE or path.aspect is Aspect.STREAM:
+            return True
+        if ran is not None and id(path.module) not in ran and not state.reads(path.name):
+            return False
+        # torch's own code is not searched for names.
+        is_torchs = any(is_platform_module(kind.__module__) for kind in type(path.module).__mro__[:-2])
+        name = path.chain()[1].step
+        return is_torchs or path.aspect is Aspect.HOOK or state.reads(name) or state.mentions(ANY_NAME)
 
     def is_managed(self, change: Change) -> bool:
         """Whether the engine or the script has set this place for the pass: a phase flag, or a rewound stream."""
@@ -111,6 +152,8 @@ class Lab:
     ) -> Attempt:
         """Recompute and compare. Unless `wait`, values on an accelerator are left unread."""
         region, restore = self.region, conditions.restore
+        if restore or region.writes or not is_real:
+            running.signal_holds.append(signals.hold())
         if self._unseen:
             self.present += region.state.present_behind([one for one in self._unseen if one not in restore])
             self._unseen = [one for one in self._unseen if one in restore]
@@ -121,7 +164,7 @@ class Lab:
         attempt = self._open = Attempt(conditions)
         if region.tape.decisions and self.compares:
             use = Use.WATCH if not conditions.replays else Use.REPLAY if wait or self.is_on_cpu else Use.TRUST
-            attempt.playback = Playback(region.tape, use, region.rounding())
+            attempt.playback = Playback(region.tape, use, region.kernel_rounding())
         isolate = not is_real or any(change.path.root is Root.AMBIENT for change in self.everything)
         start = time.perf_counter()
         recompute(region, self.args, attempt, recorder, around, region.expected, isolate)
@@ -156,21 +199,28 @@ class Lab:
 
     @property
     def is_on_cpu(self) -> bool:
-        return all(one.values.is_cpu for one in self.expected.prints.values())
+        return all(one.sample.is_cpu for one in self.expected.prints.values())
 
     def _comparison(self, attempt: Attempt) -> Comparison:
         region = self.region
         cut_short = not attempt.conditions.to_end and region.call.stops_after is not None
         ignored = region.site.witnesses.scratch(self.expected.forms)
         return Comparison(
-            self.expected, attempt.saves, ignored, cut_short, region.rounding(), attempt.playback
+            self.expected,
+            attempt.saves,
+            ignored,
+            cut_short,
+            region.site.rounding,
+            attempt.playback,
+            region.call.is_unused,
         )
 
     def compare(self, attempt: Attempt, wait: bool = True) -> None:
         comparison = self._comparison(attempt)
         if wait or self.is_on_cpu or comparison.of_forms():
             attempt.difference = comparison.now()
-        else:
+        else:  # By the time it is read, backward will have freed every node.
+            comparison.is_unused = set(filter(comparison.is_unused, self.expected.prints)).__contains__
             attempt.unread = comparison
 
     def _stale_on_ctx(self, attempt: Attempt) -> Path | None:
@@ -195,7 +245,7 @@ class Lab:
             undo_after_backward(on_ctx)
         if tensors := [one for one in ours if one.in_tensor and id(one.now) not in kept]:
             boxes = attempt.boxes
-            self.region.call.when_done(lambda: undo(tensors, boxes))
+            self.region.call.when_done(holding_signals(lambda: undo(tensors, boxes)))
 
     def discard(self, attempt: Attempt, leave: Container[Label] = ()) -> Attempt:
         """Free the pass's activations and take back what it wrote, except at places with a key in `leave`."""
@@ -233,7 +283,10 @@ class Lab:
             place = one.place or one.path.key
             follows = place in earlier or (one.path.group in groups and region.counterpart(one) is not None)
             is_untouched = place in earlier and _is_alike(one, earlier[place])
-            (ours if follows and (one in allowed or is_untouched) else others).append(one)
+            is_anothers = (
+                place in earlier and not is_untouched and type(one.now) in ATOMS and is_stray(region, one)
+            )
+            (ours if follows and (one in allowed or is_untouched) and not is_anothers else others).append(one)
         return ours, others
 
     # Experiments.
@@ -243,7 +296,7 @@ class Lab:
         return self.discard(self.attempt(conditions, Recorder(located=True), around))
 
     def matches(self, conditions: Conditions) -> bool:
-        return self.scout(conditions) and self.run(conditions).difference.level <= self.tolerated
+        return self.scout(conditions) and self.run(conditions).difference.level <= Level.ROUNDING
 
     @property
     def has_communicated(self) -> bool:
@@ -259,24 +312,34 @@ class Lab:
         is_risky = Habit.FORWARD_COMMUNICATES in self.region.site.habits
         key = (conditions.to_end, frozenset(map(id, conditions.restore if is_risky else ())))
         if key not in self._scouted:
-            if self.can_trace:
-                scouted = self.attempt(self._unselective(conditions), None, OpTrace(detailed=False).watching)
-                self._scouted[key] = not isinstance(self.discard(scouted).error, Communicates)
-            else:
-                self._scouted[key] = not is_risky
+            error = self._scouting_pass(conditions) if self.can_trace else Untraceable()
+            self._scouted[key] = not (
+                is_risky if isinstance(error, Untraceable) else isinstance(error, Communicates)
+            )
+            if isinstance(error, Communicates) and UNSEEN in error.args:
+                self.region.site.habits.add(Habit.EXCHANGES_UNSEEN)
         return self._scouted[key]
+
+    def _scouting_pass(self, conditions: Conditions) -> Exception | None:
+        """A native kernel may communicate by itself, as DeepEP's do, if the region can hand it a process group."""
+        trace = OpTrace(detailed=False, stops_at_native=Sighting.PROCESS_GROUP in self.region.state.sighted)
+        return self.discard(self.attempt(self.unselective(conditions), None, trace.scouting)).error
+
+    def scout_for_unseen(self) -> None:
+        """Find out, while a pass may be open, whether the region exchanges data that c10d does not count."""
+        if not distributed.is_distributed():
+            return
+        self.here().scout()
+        self._communicates |= Habit.EXCHANGES_UNSEEN in self.region.site.habits
 
     def first_collective(self, conditions: Conditions) -> tuple[str, frames.Stack]:
         """Its name and its lines, from a pass that is stopped short of it."""
         error = None
         if self.can_trace and Sighting.ZERO3 not in self.region.state.sighted:
-            lab = self.here()
-            error = lab.discard(
-                lab.attempt(self._unselective(conditions), None, OpTrace(detailed=False).watching)
-            ).error
+            error = self.here()._scouting_pass(conditions)
         if not isinstance(error, Communicates):
             return "a collective", frames.Stack()
-        return str(error).replace("allreduce", "all_reduce").replace(
+        return error.args[0].replace("allreduce", "all_reduce").replace(
             "allgather", "all_gather"
         ), frames.raised_at(error)
 
@@ -284,7 +347,7 @@ class Lab:
     def can_trace(self) -> bool:
         return compiler.CAN_RUN_EAGERLY or Sighting.COMPILED not in self.region.state.sighted
 
-    def _unselective(self, conditions: Conditions) -> Conditions:
+    def unselective(self, conditions: Conditions) -> Conditions:
         """Without selective checkpointing, whose kept results would hide ops."""
         is_hiding = self.region.call.keeps_results and conditions.context is None
         return replace(conditions, context=nullcontext) if is_hiding else conditions
@@ -292,7 +355,7 @@ class Lab:
     def trace(self, conditions: Conditions, trace: OpTrace | None = None) -> OpTrace:
         trace = trace or OpTrace()
         if self.can_trace and self.scout(conditions):
-            self.discard(self.attempt(self._unselective(conditions), None, trace.watching))
+            self.discard(self.attempt(self.unselective(conditions), None, trace.watching))
         return trace
 
     def smallest(self, conditions: Conditions) -> Conditions:
@@ -318,7 +381,7 @@ class Lab:
         if not (self.can_trace and self.scout(conditions)):
             return False
         trace = OpTrace()
-        attempt = self.attempt(self._unselective(conditions), Recorder(), trace.watching)
+        attempt = self.attempt(self.unselective(conditions), Recorder(), trace.watching)
         with Unobserved():
             storages = {storage_id(attempt.boxes[at][0]) for at in indices if at < len(attempt.boxes)}
         self.discard(attempt)
@@ -326,7 +389,7 @@ class Lab:
 
     def learn_uninitialised(self, conditions: Conditions) -> bool:
         """Find the saved tensors that hold memory which the region never wrote. Return whether any is new."""
-        conditions = self._unselective(replace(conditions, to_end=True))
+        conditions = self.unselective(replace(conditions, to_end=True))
         if not (self.can_trace and self.scout(conditions)):
             return False
         first = OpTrace(detailed=False)

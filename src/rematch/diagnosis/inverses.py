@@ -31,7 +31,7 @@ def run(lab: Lab, is_unrepeatable: bool) -> tuple[Attempt, Finding | None]:
     known = search.guess(lab) if is_unrepeatable else region.site.remedy.conditions(lab.changes)
     attempt, gap = attempt_with(known)
     has_more = any(one not in known.restore for one in lab.recurring()) and not region.state.consumables
-    if gap > region.rounding()() and has_more and not lab.has_communicated:
+    if gap > region.kernel_rounding()() and has_more and not lab.has_communicated:
         lab.discard(attempt)
         attempt, nearer = attempt_with(Conditions(lab.recurring()))
         if nearer * _CLEARLY_NEARER < gap:

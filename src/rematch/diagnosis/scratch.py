@@ -9,8 +9,9 @@ from dataclasses import replace
 import torch
 
 from rematch.diagnosis.experiments import Lab
+from rematch.diagnosis.replay import TracedPass
 from rematch.recompute.attempt import Attempt
-from rematch.recompute.difference import Level
+from rematch.recompute.difference import Level, all_differing
 from rematch.recompute.witness import types_of
 
 _SEED_ELEMENTS = 4
@@ -31,6 +32,8 @@ class Scratch:
 
     def shows(self, lab: Lab, failed: Attempt) -> bool:
         """Scratch differs whatever is restored, and the region computes nothing from it."""
+        if not lab.region.call.traits.forward_has_grad:
+            return _only_logs(lab, failed) and self._learn(lab, failed)
         if not _is_isolated(lab, failed):
             return False
         indices, restored = failed.difference.indices, replace(failed.conditions, restore=lab.recurring())
@@ -58,6 +61,23 @@ class Scratch:
         found = set(failed.difference.indices)
         self._shown.setdefault(types_of(lab.expected.forms), set()).update(found)
         return lab.region.site.witnesses.learn_scratch(lab.expected.forms, found)
+
+
+def _only_logs(lab: Lab, failed: Attempt) -> bool:
+    """Whether only outputs without grad differ, from replay to replay too, while all that backward uses agrees."""
+    indices = failed.difference.indices
+    if failed.difference.level is not Level.VALUES or any(failed.saves[at].requires_grad for at in indices):
+        return False
+    if len(indices) == len(lab.expected) or not lab.scout(failed.conditions):
+        return False
+    first, second = (TracedPass.run(lab, failed.conditions, traces_ops=False) for _ in range(2))
+    varies = all_differing(first.attempt.saves, second.attempt.saves).issuperset(indices)
+    return (
+        varies
+        and first.used.keys().isdisjoint(indices)
+        and first.gaps(second) == {}
+        and first.has_nodes_of(second)
+    )
 
 
 def _is_isolated(lab: Lab, failed: Attempt) -> bool:

@@ -8,7 +8,9 @@ from functools import partial
 
 from torch import Tensor
 
+from rematch.diagnosis import sources
 from rematch.diagnosis.causes import compile, early_stop, nondeterministic_op, table, unknown
+from rematch.diagnosis.changed_state import restoring
 from rematch.diagnosis.describe.evidence import Evidence
 from rematch.diagnosis.describe.naming import path_text
 from rematch.diagnosis.experiments import Lab
@@ -22,7 +24,6 @@ from rematch.state.change import Aspect, Change, Label, Path, Root
 
 _USUAL_SETS = 3  # what changed from outside, that and what recurs, and everything
 _MOST_SINGLED_OUT = 12  # suspects that are each tried alone, and each left out
-_TRIALS = 3  # A difference as small as rounding must come and go with its suspect this often.
 
 
 @dataclass
@@ -63,10 +64,15 @@ class Searcher:
                 and lab.scout(whole := replace(conditions, to_end=True))
             ):
                 attempt = lab.run(whole)
+            if len(failures) <= _USUAL_SETS and sources.earn(lab, attempt) and attempt is stock:
+                return Verdict()
             if attempt.difference.level <= Level.ROUNDING:
-                # Where restoring gives the very same values, a suspect with a small effect can be told too.
-                lab.tolerated = Level.ROUNDING if stock.difference.flips else attempt.difference.level
                 cure = lab.smallest(attempt.conditions)
+                if attempt.difference.level is Level.ROUNDING and not _explains(cure, stock):
+                    if stock.error is None:
+                        lab.compare(stock)
+                    if stock.difference.level <= Level.ROUNDING or lab.matches(STOCK):
+                        return Verdict()  # It rounds differently, and what had changed is harmless.
                 # A region that varies by itself can match by luck, and even every other time.
                 if not (_explains(cure, stock) and lab.matches(cure) and lab.matches(cure)):
                     return Verdict([Lead.of(table.without_state(lab, stock).finding)], None)
@@ -97,7 +103,9 @@ class Searcher:
             return None
         # A float that no op reads may still be one that a hand-written backward uses.
         is_float = any(lab.expected.forms[at][1].is_floating_point for at in failed.difference.indices)
-        return [Lead.of(unknown.helper_differs(lab, failed))] * is_float
+        return [Lead.of(unknown.helper_differs(lab, failed))] * (
+            is_float and lab.region.call.traits.forward_has_grad
+        )
 
 
 def _explains(cure: Conditions, stock: Attempt) -> bool:
@@ -132,15 +140,16 @@ def _candidates(lab: Lab) -> Iterator[Conditions]:
         )  # Witnesses alone do not show a tensor filled late.
 
 
-def slight(lab: Lab, stock: Attempt) -> Verdict:
-    """A difference as small as rounding is a fault if some state makes it, every time."""
-    lab.tolerated, everything = Level.EQUAL, Conditions(lab.recurring())
-    # Another backend or precision is entitled to round differently.
-    backends = Conditions([change for change in everything.restore if change.path.aspect is Aspect.SETTING])
-    if all(lab.matches(everything) and not lab.matches(backends) for _ in range(_TRIALS)):
-        return _verdict(lab, lab.smallest(everything), stock)
-    lab.tolerated = Level.ROUNDING
-    return Verdict()
+def unnoticed(lab: Lab, matching: Attempt, changes: list[Change]) -> Lead:
+    """For one suspect that alters the gradients, though `matching` shows no sign of it."""
+
+    def make() -> Finding:
+        without, cure = matching.conditions, restoring(matching.conditions, changes)
+        finding = table.of_change(Evidence(lab, matching, lab.trace(cure), lab.trace(without)), changes[0])
+        finding.notes[0] = "confirmed: with it restored, the recomputation gives backward other values"
+        return finding
+
+    return Lead(table.key_for(lab.region, changes[0].path), make)
 
 
 def guess(lab: Lab) -> Conditions:
@@ -219,7 +228,7 @@ def _owner(path: Path) -> Hashable:
 def _blamed(lab: Lab, conditions: Conditions, suspects: list[Change]) -> Finding | None:
     without = replace(conditions, restore=[change for change in conditions.restore if change not in suspects])
     failed = lab.run(without)
-    if failed.difference.level <= lab.tolerated:
+    if failed.difference.level <= Level.ROUNDING:
         return None  # It was needed at another site, and is not here.
     evidence = Evidence(lab, failed, lab.trace(conditions), lab.trace(without))
     needed = lab.needed(conditions, suspects)

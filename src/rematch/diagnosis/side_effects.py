@@ -12,7 +12,9 @@ from functools import partial
 
 from torch import Tensor
 
+from rematch._support.origin import is_platform_module
 from rematch._torch import tensors as internals
+from rematch.diagnosis import compensation
 from rematch.diagnosis.causes import early_stop, repeated_side_effect, uncovered
 from rematch.diagnosis.describe.blame import key_of, touching, writer
 from rematch.diagnosis.experiments import Lab
@@ -20,12 +22,14 @@ from rematch.diagnosis.lead import Audience, Lead
 from rematch.diagnosis.op_trace import OpTrace
 from rematch.diagnosis.writers import is_plainly_own, others_may_write
 from rematch.recompute.attempt import Attempt
+from rematch.recompute.difference import Level
 from rematch.recompute.digest import Digest, digest
 from rematch.recompute.frames import Line
 from rematch.recompute.region import Region
 from rematch.recompute.remedy import Conditions, Remedy
+from rematch.recompute.saved import Recorder
 from rematch.recompute.site import Habit
-from rematch.recompute.writes import Postponed, Write, growth, undo, undo_after_backward
+from rematch.recompute.writes import Postponed, Write, growth, holding_signals, undo, undo_after_backward
 from rematch.report.finding import Finding
 from rematch.state.change import ATOMS, MISSING, Aspect, Change, Label, Path
 from rematch.state.kinds.copies import SMALL
@@ -50,10 +54,14 @@ class Fate(enum.Enum):
 class Judge:
     """Remembers each fate that took an experiment, for the whole process, under the place's pattern."""
 
-    def __init__(self) -> None:
+    def __init__(self, left: Sequence[str]) -> None:
+        self.left = dict.fromkeys(left, False)  # the names of `--leave`, and whether each has named a repeat
+        self._reasons: dict[Label, str | None] = {}  # by key: why a repeat stands, if it does
         self._proved: dict[tuple[Label, bool], Fate] = {}  # with whether the forward writes it too
         self._last_seen: dict[Label, Fate | None] = {}  # what values last showed; None if they showed nothing
+        self._halvings: dict[Label, Line | None] = {}
         self._cleared: set[str] = set()
+        self._windows: set[Label] = set()  # places that move in turns, once repeats have filled one of them
 
     def needs_digest(self, region: Region, change: Change) -> bool:
         """Whether to keep a digest of a forward's write. For most that is only worth it in a checked call."""
@@ -87,6 +95,8 @@ class Judge:
         ):  # Keys can be made up anew at each step.
             self._last_seen.clear()
             self._proved.clear()
+            self._reasons.clear()
+            self._halvings.clear()
         fates = {
             one: Fate.STANDS if lab.is_managed(one) else self._by_values(region, one)
             for one in attempt.writes
@@ -96,6 +106,10 @@ class Judge:
         if not fates:
             return None
         probe = _Probe(lab, attempt)
+        again = [
+            c for c, fate in fates.items() if fate in (None, Fate.REPEAT) and _same_by_forward(region, c)
+        ]
+        fates |= {change: Fate.STANDS for change in again if self._is_left(region, change, audience)}
         if doubtful := [one for one, fate in fates.items() if fate is None]:
             fates |= self._by_experiment(probe, doubtful)
         undone = [one for one, fate in fates.items() if fate in (Fate.REPEAT, Fate.HALF_DONE)]
@@ -121,17 +135,42 @@ class Judge:
                 return
             self._proved.update({(_label(one), True): Fate.STANDS for one in undone if one not in taken})
             region.site.told.update(one.path.pattern for one in taken if leads[one] is not None)
+            # From now on the replay starts from the forward's values, which it may come to depend on.
+            region.site.also_restore({write.path.pattern for write in taken if self._is_input(region, write)})
             for one, finding in worded.items():
                 if one in taken or one not in undone:
                     audience.hear(finding)
 
         if undone or worded:
-            region.call.when_done(take_back)
+            region.call.when_done(holding_signals(take_back))
         return None
+
+    def _is_left(self, region: Region, write: Change, audience: Audience) -> bool:
+        """Whether the user has asked for this repeat to stand, or the script allows for it."""
+        path = write.path
+        if path.key not in self._reasons:
+            names = [name for name in self.left if compensation.is_named(path, name)]
+            self.left.update(dict.fromkeys(names, True))
+            is_own = path.aspect is not Aspect.STREAM and not names
+            self._reasons[path.key] = (
+                "" if names else compensation.evidence(write, self._halvings) if is_own else None
+            )
+            if reason := self._reasons[path.key]:
+                audience.remark(key_of(region, path), partial(repeated_side_effect.allowed_for, path, reason))
+        return self._reasons[path.key] is not None
+
+    def _is_input(self, region: Region, write: Change) -> bool:
+        """torch's own layers do not read their statistics in training, and restoring them would cost a copy."""
+        path = write.path
+        is_torchs = path.module is not None and is_platform_module(type(path.module).__module__)
+        is_repeat = self._proved.get((_label(write), True)) is Fate.REPEAT or _label(write) in self._windows
+        return is_repeat and not (is_torchs or region.state.is_output(path) or _is_addition(write))
 
     def _by_values(self, region: Region, write: Change) -> Fate | None:
         """None if only an experiment can tell."""
         first, label, grown = _same_by_forward(region, write), _label(write), growth(write)
+        if label in self._windows:
+            return Fate.REPEAT
         is_held = write.is_container or write.now is MISSING or write.then is MISSING
         if is_held and grown < 0:
             return Fate.STANDS  # It takes what was left for it.
@@ -162,6 +201,10 @@ class Judge:
         new = [one for one in own if one not in again]
         repeats = probe.accumulating(again) if again else set()
         half_done = probe.reset_later(new) if new else set()
+        if new and probe.follows_from_repeat(new):
+            written = probe.attempt.writes
+            self._windows.update(map(_label, written))
+            return dict.fromkeys(written, Fate.REPEAT)
         fates = {}
         for one in doubtful:
             label, fate = _label(one), Fate.STANDS
@@ -279,12 +322,48 @@ class _Probe:
         if keys - first_keys - restored or alone - keys:
             # The passes do different things. A place steers them if, put back, it makes this one like the last.
             undo(self._left)
+            if self._accumulate(
+                keys - first_keys - restored
+            ):  # such as the flush of a window that the repeats filled
+                return moved
             return moved - {
                 _label(one) for one in writes if _label(one) in moved and self._steers(one, writes, keys)
             }
         for _ in range(_CONFIRMATIONS - 1 if moved.intersection(map(_label, unsure)) else 0):
             moved &= (self._written(writes, leave=unsure) or (keys, set()))[1]
         return moved
+
+    def _accumulate(self, keys: set[Label], also: Sequence[Change] = ()) -> bool:
+        """Whether a pass moves one of these places on, and moves it further when it is repeated."""
+        lab = self.lab.here()
+        if not keys:
+            return False
+        first = lab.attempt(self._conditions(lab, also), None)
+        written = [write for write in first.writes if write.path.key in keys and write.restore is not None]
+        values = {write.path.key: digest(write.now) for write in written}
+        lab.discard(first, values)
+        lab = lab.here()
+        second = lab.attempt(self._conditions(lab, also), None)
+        moved = [
+            w for w in second.writes if w.path.key in values and not values[w.path.key].matches(digest(w.now))
+        ]
+        lab.discard(second)
+        undo(written)
+        return bool(moved) and second.error is None
+
+    def follows_from_repeat(self, new: list[Change]) -> bool:
+        """Whether the pass moved these on only because it did the forward's writes again, and so filled a window."""
+        region, keys = self.lab.region, {write.path.key for write in new}
+        others = [write for write in self.attempt.writes if write not in new]
+        is_plain = all(write.restore is not None for write in self.attempt.writes)
+        if not (is_plain and any(map(region.counterpart, others)) and self.allowed()):
+            return False
+        lab = self.lab.here()
+        own = [change for change in lab.changes if change.path.key in keys or region.counterpart(change)]
+        as_forward = lab.attempt(self._conditions(lab, own), Recorder())
+        is_quiet = not any(change.path.key in keys for change in region.state.changes())
+        is_forward = lab.discard(as_forward).difference.level <= Level.ROUNDING
+        return is_quiet and is_forward and self._accumulate(keys, others)
 
     def _steers(self, write: Change, writes: list[Change], keys: set[Label]) -> bool:
         result = self._written(writes, also=[write]) if write.restore is not None else None

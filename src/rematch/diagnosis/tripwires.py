@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rematch._torch import side_tensors
 from rematch._torch import tensors as internals
 from rematch._torch.threadstate import Unobserved
 from rematch.recompute.call import top_level
@@ -75,6 +76,7 @@ class _Tripwire(torch.autograd.Function):
 
 def wire(tensor: Tensor, alarm: Callable[[], None]) -> None:
     """Sound `alarm` if a gradient comes back from any later use of `tensor`. Its values stay as they are."""
+    side_tensors.note_given_grad()
     if internals.base(tensor) is not None:  # Autograd lets few views be marked as written in place.
         if not tensor.requires_grad:
             tensor.requires_grad_().register_hook(lambda _: alarm())

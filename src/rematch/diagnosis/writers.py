@@ -7,6 +7,8 @@ import threading
 import time
 from collections.abc import Sequence
 
+from rematch._support import signals
+from rematch._torch.settings import SDPA_PRIORITY
 from rematch.recompute.region import Region
 from rematch.recompute.writes import growth
 from rematch.state.change import Aspect, Change, Label, Root
@@ -15,9 +17,8 @@ _SHORTEST_WAIT_S, _LONGEST_WAIT_S, _WAIT_IN_PASSES = 0.02, 0.25, 10
 
 
 def others_may_write() -> bool:
-    handlers = map(signal.getsignal, signal.valid_signals())
     return threading.active_count() > 1 or any(
-        callable(h) and h is not signal.default_int_handler for h in handlers
+        callable(h) and h is not signal.default_int_handler for h in signals.handlers()
     )
 
 
@@ -49,12 +50,14 @@ class Writers:
 
     def own(self, region: Region, writes: Sequence[Change]) -> list[Change]:
         """Those of a pass's writes that may be taken back."""
+        # On Hopper the first attention call puts cuDNN first, and no later call would do so again (sdp_utils.cpp).
+        writes = [change for change in writes if change.path.step != SDPA_PRIORITY]
         if all(is_plainly_own(region, one) for one in writes) or not others_may_write():
             return list(writes)
-        return [one for one in writes if one.path.pattern not in self.foreign and not _is_stray(region, one)]
+        return [one for one in writes if one.path.pattern not in self.foreign and not is_stray(region, one)]
 
 
-def _is_stray(region: Region, change: Change) -> bool:
+def is_stray(region: Region, change: Change) -> bool:
     """A name that the region's code never assigns and its forward never wrote, such as a handler's stop flag."""
     is_named = isinstance(change.path.step, str) and not (change.is_container or change.in_tensor)
     return is_named and not is_plainly_own(region, change) and region.counterpart(change) is None

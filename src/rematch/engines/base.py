@@ -6,6 +6,7 @@ An engine is a function `install(undo, current)` that patches its entry points. 
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.call import Call
+from rematch.recompute.fingerprint import Fingerprint
 from rematch.recompute.frames import Stack
 from rematch.recompute.region import Region
 from rematch.report.finding import Location
@@ -40,7 +42,7 @@ def go_on(outcome: T | Stop) -> T:
 
 @dataclass(frozen=True)
 class Unpacked:
-    """Backward took a saved tensor that the forward had overwritten."""
+    """Backward took a saved tensor that the forward had overwritten, or that differs from the forward's."""
 
     index: int
 
@@ -112,7 +114,17 @@ class Reread:
     is_noticed: bool  # its version has changed, so torch would raise
 
 
-News = Unchecked | Inspected | Redrawn | Reread
+@dataclass(frozen=True)
+class Uncopied:
+    """A compiled backward is about to recompute from an input that was too large to copy."""
+
+    tensor: weakref.ref[Tensor]
+    places: Sequence[Location]
+    caller: Stack
+    prints: list[Fingerprint | None]  # of the input when the forward began, and now
+
+
+News = Unchecked | Inspected | Redrawn | Reread | Uncopied
 
 
 class Decider(Protocol):

@@ -1,12 +1,14 @@
 """Recomputation inside a compiled graph, by `checkpoint` or under `activation_memory_budget`.
 
 No pass can be run twice here. So the graph is read before it is split, and is made to save what its backward
-could not compute again: a random op's result, and a copy of an input that may change in the meantime.
+could not compute again: a random op's result, and a copy of an input that may change in the meantime. An input that
+is too large to copy is compared instead.
 """
 
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -19,9 +21,11 @@ from rematch._torch import functions, graphs
 from rematch._torch import tensors as internals
 from rematch._torch.functions import Apply
 from rematch._torch.graphs import Cut, Node
-from rematch.engines.base import Current, Inspected, Policy, Redrawn, Reread, Unchecked
-from rematch.recompute import frames
+from rematch._torch.threadstate import Unobserved, without_autocast
+from rematch.engines.base import Current, Inspected, Policy, Redrawn, Reread, Unchecked, Uncopied
+from rematch.recompute import fingerprint, frames
 from rematch.recompute.digest import Digest, digest
+from rematch.recompute.fingerprint import Fingerprint
 from rematch.report.finding import Location
 from rematch.state.kinds.copies import SMALL
 from rematch.state.search.code import mentions
@@ -51,6 +55,7 @@ class _Copied(NamedTuple):
 class _Graph(NamedTuple):
     inputs: int
     copied: list[_Copied]
+    uncopied: list[_Copied]
     caller: frames.Stack
     calls: Iterator[int]
 
@@ -64,13 +69,16 @@ def install(undo: ExitStack, current: Current) -> None:
 
     def inspect(policy: Policy, cut: Cut) -> bool:
         caller, is_asked = frames.stack(within_region=False), bool(cut.regions) or cut.budget < 1
-        has_redrawn, copied = _save_draws(policy, cut, caller, is_asked), _save_copies(cut, is_asked)
+        has_redrawn, (copied, uncopied) = (
+            _save_draws(policy, cut, caller, is_asked),
+            _save_copies(cut, is_asked),
+        )
         if is_asked:
             policy.tell(Inspected(cut.regions))
-        if copied and (number := graphs.graph_being_cut()) is not None:
+        if (copied or uncopied) and (number := graphs.graph_being_cut()) is not None:
             if not watched:
                 functions.intercept_apply(undo, on_apply)
-            watched[number] = _Graph(len(cut.inputs()), copied, caller, itertools.count())
+            watched[number] = _Graph(len(cut.inputs()), copied, uncopied, caller, itertools.count())
         return is_asked or has_redrawn or bool(copied)
 
     def on_apply(apply: Apply, cls: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -79,10 +87,14 @@ def install(undo: ExitStack, current: Current) -> None:
         if graph is None or policy is None:
             return apply(*args, **kwargs)
         before = policy.shield(_digests, graph, args)
+        large = policy.shield(_fingerprints, graph, args) or []
         output = apply(*args, **kwargs)
-        if before and (node := functions.node_behind(output, cls)) is not None:
-            seen = [(args[one.at], internals.version(args[one.at]), one, values) for one, values in before]
+        if (before or large) and (node := functions.node_behind(output, cls)) is not None:
+            seen = [
+                (args[one.at], internals.version(args[one.at]), one, values) for one, values in before or ()
+            ]
             node.register_prehook(lambda _: policy.shield(_compare, policy, graph, seen))
+            node.register_prehook(lambda _: policy.shield(_compare_uncopied, policy, graph, large))
         return output
 
     graphs.watch_cuts(undo, on_cut)
@@ -117,21 +129,46 @@ def _draws_anew(cut: Cut, node: Node) -> bool:
     return code is not None and not _DRAWS.isdisjoint((*mentions(code).names, *mentions(code).globals))
 
 
-def _save_copies(cut: Cut, is_asked: bool) -> list[_Copied]:
-    """Of inputs that the graph itself writes, and of small ones that the script could write before backward."""
-    recomputed, copied = set(cut.recomputed()), []
+def _save_copies(cut: Cut, is_asked: bool) -> tuple[list[_Copied], list[_Copied]]:
+    """Of inputs that the graph itself writes, and of small ones that the script could write before backward.
+
+    The second list has the other inputs that backward recomputes from: weights and large tensors.
+    """
+    recomputed, copied, uncopied = set(cut.recomputed()), [], []
     for at, source in enumerate(cut.inputs()):
-        value = source.meta.get("val")
-        if not isinstance(value, Tensor) or value.requires_grad:
-            continue
+        value, is_weight = source.meta.get("val"), graphs.is_parameter(source)
         readers = [one for one in source.users if one in recomputed and not graphs.only_updates(one, source)]
+        if not (isinstance(value, Tensor) and readers):
+            continue
         is_small = type(size := value.numel()) is int and size * value.element_size() <= SMALL
-        if readers and (
-            graphs.is_written(source) or (is_asked and is_small and not graphs.is_parameter(source))
+        if not value.requires_grad and (
+            graphs.is_written(source) or (is_asked and is_small and not is_weight)
         ):
             copied.append(_Copied(at, _places(readers[0], "read here")))
             cut.save_copy(source, readers)
-    return copied
+        elif is_asked and not graphs.is_written(source):
+            uncopied.append(_Copied(at, _places(readers[0], "read here")))
+    return copied, uncopied
+
+
+_Before = list[tuple[_Copied, weakref.ref[Tensor], Fingerprint | None]]
+
+
+def _fingerprints(graph: _Graph, args: Sequence[Any]) -> _Before:
+    """Not of activations, which are written only with a new version: torch then raises by itself."""
+    with Unobserved(), without_autocast():
+        found = [(source, args[source.at]) for source in graph.uncopied if args[source.at].grad_fn is None]
+        prints = fingerprint.take_all((tensor, None, internals.is_weight(tensor)) for _, tensor in found)
+    return [(source, weakref.ref(tensor), then) for (source, tensor), then in zip(found, prints, strict=True)]
+
+
+def _compare_uncopied(policy: Policy, graph: _Graph, before: _Before) -> None:
+    alive = [(entry, tensor) for entry in before if (tensor := internals.follow(entry[1])) is not None]
+    with Unobserved(), without_autocast():
+        prints = fingerprint.take_all((tensor, entry[2], False) for entry, tensor in alive)
+    for ((source, reference, then), _), now in zip(alive, prints, strict=True):
+        if now is not then:
+            policy.tell(Uncopied(reference, source.places, graph.caller, [then, now]))
 
 
 def _digests(graph: _Graph, args: Sequence[Any]) -> list[tuple[_Copied, Digest]]:

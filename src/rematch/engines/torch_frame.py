@@ -40,9 +40,10 @@ def install(undo: ExitStack, current: Current) -> None:
         if policy is None:
             return None
         dialect = dialects.of_context(frame.context)
-        call = _FrameCall(
-            frame, args, Traits(True, frame.preserves_rng, converted is not None, dialect=dialect)
+        traits = Traits(
+            True, frame.preserves_rng, converted is not None, True, dialect, True, frame.replays_device
         )
+        call = _FrameCall(frame, args, traits)
         region = policy.begin(call)
         if region is not None and converted is not None:
             converted.append(region)
@@ -89,6 +90,9 @@ class _FrameCall(Call):
         with suppress(checkpointing.StopEarly):
             self.frame.run(args, context)
         return self.unspent and Contents(self.frame.context)
+
+    def is_unused(self, at: int) -> bool:
+        return self.frame.is_dropped(at)
 
     def when_done(self, action: Callable[[], object]) -> None:
         action()  # Backward runs through the forward's graph, which has all that it needs in the saved tensors.
@@ -150,7 +154,7 @@ class _Listener:
             frame.run_as_stock(args)
         else:
             frame.deliver([box[0] for box in attempt.boxes], asked)
-            self._is_watchful |= region.recomputed is not None
+            self._is_watchful |= region.recomputed is not None or bool(region.on_unpack)
             if checkpointing.is_selective(
                 frame.context
             ):  # Another backward over this graph recomputes it all.
@@ -174,7 +178,9 @@ class _Listener:
     def _keep(self, holder: Any, tensor: Tensor) -> None:
         """Keep a tensor while a hand-written backward runs, in case that asks for it again."""
         recomputed = self.region.recomputed
-        if recomputed is not None and holder.index in recomputed.overwritten:
+        if holder.index in self.region.on_unpack or (
+            recomputed is not None and holder.index in recomputed.overwritten
+        ):
             go_on(self.policy.note(self.region, Unpacked(holder.index)))
         node = autograd.current_node()
         if id(node) != self._kept_for:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rematch._torch import autograd, checkpointing, devices
+from rematch._torch import autograd, checkpointing, devices, side_tensors
 from rematch.engines import torch_frame
 from rematch.engines.base import Current, Policy, Recomputed, Returned, go_on, run_forward
 from rematch.recompute.call import Call, Traits
@@ -65,6 +65,7 @@ class _ReentrantCall(Call):
 def _converted(policy: Policy, call: Call, args: Sequence[Any]) -> tuple[Any] | None:
     """The output of a run as non-reentrant, which loses no gradient and serves every kind of backward."""
     regions: list[Region] = []
+    side_tensors.note_given_grad()
     rewind = devices.generator_rewinder()
     try:
         output = torch_frame.run_converted(call, args, regions)

@@ -42,6 +42,7 @@ class Planning:
         self.name = self.options.pop("name")
 
     def start(self) -> None:
+        gc.set_threshold(200_000)  # Imports and traces make millions of objects, and next to no garbage.
         enter_sandbox(self.forever, self.session.folder, self.refuse)
         os.environ["WANDB_MODE"] = "disabled"  # No run is to appear in the user's tracker.
         for name in _LIBRARIES:  # now, since one of them may be half imported when it imports torch
@@ -93,7 +94,6 @@ class Planning:
         self._wait()
 
     def _plan(self, read: Callable[[], ScriptJob]) -> None:
-        gc.set_threshold(200_000)  # Traces make millions of objects, and next to no garbage.
         try:
             from rematch.planner.display.html import render
             from rematch.planner.script.planning import plan_script

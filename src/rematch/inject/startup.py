@@ -76,7 +76,13 @@ def _run(session: Session) -> None:
         if session.is_stopped_by_another_rank():
             raise RuntimeError("rematch stopped this run on another rank, so this one must not step either")
 
-    repair = Repair(session.check_rate, Notices(session))
+    def tell_of_unmatched() -> None:
+        for name in repair.unmatched_names() if repair.sampler.has_calls else ():
+            if session.claim(f"leave {name}"):
+                print(f"rematch: warning: `--leave {name}` named no repeated write", file=sys.stderr)
+
+    repair = Repair(session.check_rate, Notices(session), session.left_alone)
+    atexit.register(tell_of_unmatched)
     repair.install(_forever)
     call_site.adopt(repair)
     register_optimizer_step_pre_hook(before_step)

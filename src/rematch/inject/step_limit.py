@@ -76,7 +76,12 @@ class StepLimit:
             self._on_change()
 
     def _on_change(self) -> None:
-        if self.state == "running" and autograd.backward_id() < 0 and self._has_seen_enough():
+        if (
+            self.state == "running"
+            and autograd.backward_id() < 0
+            and not devices.is_capturing()
+            and self._has_seen_enough()
+        ):
             self._wait_for_the_end()
         self._publish()
 

@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, Protocol, TypeVar, final
 
-from rematch._torch import checkpointing, compiler, devices, distributed, threadstate
+from rematch._torch import checkpointing, compiler, devices, distributed, side_tensors, threadstate
 from rematch.engines import compiled, deepspeed_hooks, functions, safety_net, torch_frame, torch_reentrant
 from rematch.engines.base import Decider, Engine, Event, News, Stop, Unchecked
 from rematch.engines.traps import without_traps
 from rematch.recompute import decisions, frames, order
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.call import Call
-from rematch.recompute.region import Region
+from rematch.recompute.region import Region, running
 from rematch.recompute.site import Habit
 
 T = TypeVar("T")
@@ -50,6 +50,7 @@ class Guarded:
         self.handler, self.outranks, self.for_call_site = handler, outranks, for_call_site or self
 
     def _ask(self, region: Region | None, method: Callable[..., T], *args: Any) -> T | None:
+        held = len(running.signal_holds)
         try:
             return without_traps(method, *args)
         except Exception as error:
@@ -57,6 +58,9 @@ class Guarded:
                 region.site.habits.add(Habit.UNCOVERED)
             self.handler.failed(region, error)
             return None
+        finally:  # What a handler raises is the script's, and no fault of rematch's.
+            while len(running.signal_holds) > held:
+                running.signal_holds.pop()()
 
     def begin(self, call: Call) -> Region | None:
         return self._ask(None, self.handler.begin, call)
@@ -139,6 +143,7 @@ def _hold_patches(change: int) -> None:
             compiler.hide_from_dynamo(_patches)
             distributed.count_transfers(_patches)
             order.install(_patches)
+            side_tensors.install(_patches)
             decisions.start()
         _users += change
         if _users == 0:

@@ -25,7 +25,7 @@ from rematch.recompute.remedy import Conditions
 from rematch.recompute.site import Habit, Site
 from rematch.recompute.writes import undo
 from rematch.report.finding import RecomputationError
-from rematch.state.change import Label
+from rematch.state.change import Aspect, Label
 from rematch.state.search.cache import search
 from rematch.state.search.handed import Handed
 from rematch.state.search.walk import Sighting
@@ -58,12 +58,15 @@ class Converter:
         if Sighting.FSDP in state.sighted or state.consumables or not lab.scout():
             return True
         written: list[dict[Label, Digest]] = []
+        buffers: list[set[Label]] = []
         for mode in (torch.no_grad, torch.enable_grad):
             attempt = lab.attempt(Conditions(context=mode), None)
             written.append({one.path.key: digest(one.now) for one in attempt.writes})
+            buffers.append({write.path.key for write in attempt.writes if write.path.aspect is Aspect.BUFFER})
             if any(one.restore is None for one in lab.discard(attempt).writes):
                 return True
-        return not all(
+        # A buffer that only the pass with grad moves is moved once as it is written, and twice if converted.
+        return bool(buffers[1] - buffers[0]) or not all(
             key in written[1] and value.matches(written[1][key]) for key, value in written[0].items()
         )
 

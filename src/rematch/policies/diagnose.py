@@ -18,19 +18,20 @@ from torch import nn
 from rematch._torch import autograd, checkpointing, compiler, devices, distributed, threadstate
 from rematch.diagnosis import switches
 from rematch.diagnosis.accounts import Accounts
-from rematch.diagnosis.causes import ineffective, mutated_argument, reentrant, uncovered
+from rematch.diagnosis.causes import compile, ineffective, mutated_argument, reentrant, uncovered
 from rematch.diagnosis.describe.evidence import region_name, whereabouts
 from rematch.diagnosis.describe.locate import Whereabouts
 from rematch.diagnosis.examiner import Examiner
 from rematch.diagnosis.lead import Lead, follow
 from rematch.diagnosis.line_watch import LineWatch
 from rematch.diagnosis.news import lead_for
-from rematch.engines.base import Event, Inspected, News, Recomputed, Returned, Stop, Unchecked
+from rematch.engines.base import Event, Inspected, News, Recomputed, Returned, Stop, Unchecked, Uncopied
 from rematch.policies import active
 from rematch.policies.notices import remember
 from rematch.policies.regions import Regions
 from rematch.policies.repair import Repair
 from rematch.policies.sampling import Sampler
+from rematch.recompute import fingerprint
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.call import Call, top_level
 from rematch.recompute.frames import Stack
@@ -201,6 +202,9 @@ class Diagnose:
             report.graphs_checked += 1
             report.regions_checked += news.regions or 1
             report.regions_skipped, self._traced = report.regions_skipped - self._traced, 0
+        elif isinstance(news, Uncopied):
+            if finding := compile.overwritten(news, iter(fingerprint.fetch(news.prints))):
+                self._findings.hear(finding)
         else:
             report.regions_skipped += isinstance(news, Unchecked) and not report.regions_skipped
             follow(lead_for(news), self._findings)

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from rematch.diagnosis.describe.locate import Whereabouts
 from rematch.recompute import fingerprint
-from rematch.recompute.difference import Comparison, Difference
-from rematch.recompute.site import Site
+from rematch.recompute.fingerprint import Fingerprint
+from rematch.report.finding import Finding
 
 MOST_UNREAD = 4096
 
+Fetched = Iterator[Fingerprint | None]
+
 
 class Unread(NamedTuple):
-    comparison: Comparison
-    site: Site
-    where: Whereabouts
+    prints: list[Fingerprint | None]
+    judge: Callable[
+        [Fetched], Finding | None
+    ]  # is given `prints` from main memory, and returns a reason to stop
 
 
 class Ledger:
@@ -32,8 +34,10 @@ class Ledger:
         with self._lock:
             self._unread.append(unread)
 
-    def read(self) -> Iterator[tuple[Unread, Difference]]:
+    def read(self) -> Finding | None:
+        """Judge them all, and return the first reason to stop."""
         with self._lock:
             unread, self._unread = self._unread, []
-        fetched = iter(fingerprint.fetch([one for entry in unread for one in entry.comparison.prints()]))
-        return iter([(entry, entry.comparison.of_values(fetched)) for entry in unread])
+        fetched = iter(fingerprint.fetch([found for entry in unread for found in entry.prints]))
+        faults = [entry.judge(iter([next(fetched) for _ in entry.prints])) for entry in unread]
+        return next(filter(None, faults), None)

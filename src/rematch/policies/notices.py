@@ -1,4 +1,4 @@
-"""What `run` tells its user: one line per repaired cause at exit, and the stop of a run gone wrong."""
+"""What `run` tells its user: one line for each repaired cause, and the stop of a run gone wrong."""
 
 from __future__ import annotations
 
@@ -44,6 +44,12 @@ class Notices:
     def hear(self, finding: Finding) -> None:
         if finding.cause == Cause.UNCOVERED:
             self._add(finding._key, _not_covered(finding, finding.notes[0]))
+        elif (
+            finding._leave_name
+        ):  # A script that allows for the repeat goes wrong from now on, so this cannot wait.
+            self._add(finding._key, "")
+            if self._is_first_to_tell(finding._key):
+                print(render_repair(finding), file=sys.stderr, flush=True)
         else:
             self._add(finding._key, render_repair(finding) if finding.severity == "error" else "")
 

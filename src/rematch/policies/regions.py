@@ -7,8 +7,6 @@ import weakref
 from collections import deque
 from typing import Any
 
-from torch import Tensor
-
 from rematch._torch import autograd, devices, distributed
 from rematch._torch.threadstate import Unobserved
 from rematch.diagnosis import memory
@@ -60,6 +58,8 @@ class Regions:
             is_real or call.traits.is_converted or Habit.RECOMPUTES_IN_FORWARD in habits
         ):
             return None
+        if is_real and site.checks_due:
+            schedule.check_next, site.checks_due = True, site.checks_due - 1
         checked, module = is_real and schedule.takes_check(self.sampler.rate), handed.first_module()
         idle = 0 if Habit.READS_IDLE_MODULES in habits else site.watchlist.idle_modules
         is_narrow = (
@@ -82,10 +82,9 @@ class Regions:
             state.search = found
             self._holding.append(weakref.ref(state))
         is_observed = is_narrow or checked or Habit.REFILLS_CTX in habits
-        # With other ranks about, a recomputation may not be repeatable, so there is no second try with TorchScript.
-        region.open_forward(
-            not self.examiner.stock_first and bool(state.scripts) and distributed.is_distributed()
-        )
+        # In a distributed run TorchScript's optimiser is off in both passes, since a mismatch could not be retried.
+        repairs = not self.examiner.stock_first
+        region.open_forward(repairs and bool(state.scripts) and distributed.is_distributed(), repairs)
         if is_observed and Sighting.COMPILED not in state.sighted:
             region.observe(is_narrow)
         return region
@@ -145,13 +144,10 @@ def _search(site: Site, handed: Handed, depth: Depth, is_narrow: bool) -> Search
 
 def capture(call: Call, site: Site, found: Search, depth: Depth) -> State:
     """Call it inside `Unobserved`."""
-
-    def has_device_argument() -> bool:
-        return any(isinstance(arg, Tensor) and not arg.is_cpu for arg in call.args)
-
     traits = call.traits
-    own = streams.torch_streams(traits.replays_rng, traits.dialect is None, has_device_argument)
-    state = State(site.watchlist, depth, own)
+    in_use = None if depth else found.reach.tensors.devices | found.handed.tensors.devices
+    own = streams.torch_streams(traits.replays_rng, traits.dialect is None, call.args, in_use)
+    state = State(site.watchlist, depth, own, not traits.replays_default_device)
     if not traits.replays_autocast:
         state.watch_autocast()
     state.add(found)

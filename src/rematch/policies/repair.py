@@ -3,27 +3,40 @@
 from __future__ import annotations
 
 import atexit
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Protocol, final
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rematch._torch import autograd, checkpointing, compiler, devices, distributed
-from rematch.diagnosis.causes import reentrant, uncovered, unknown
+from rematch.diagnosis import sources
+from rematch.diagnosis.causes import compile, nondeterministic_op, reentrant, uncovered, unknown
 from rematch.diagnosis.describe.evidence import whereabouts
+from rematch.diagnosis.describe.locate import Whereabouts
 from rematch.diagnosis.examiner import Examiner
 from rematch.diagnosis.lead import Audience, Lead, follow
 from rematch.diagnosis.news import lead_for
-from rematch.engines.base import Event, Inspected, News, Recomputed, Returned, Stop, UnpackedTwice, go_on
+from rematch.engines.base import (
+    Event,
+    Inspected,
+    News,
+    Recomputed,
+    Returned,
+    Stop,
+    Uncopied,
+    UnpackedTwice,
+    go_on,
+)
 from rematch.policies import active
 from rematch.policies.conversion import Converter
-from rematch.policies.ledger import MOST_UNREAD, Ledger, Unread
+from rematch.policies.ledger import MOST_UNREAD, Fetched, Ledger, Unread
 from rematch.policies.regions import Regions
 from rematch.policies.sampling import Sampler
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.call import Call
-from rematch.recompute.difference import Difference, Level
+from rematch.recompute.difference import Comparison, Level
 from rematch.recompute.region import Region
 from rematch.recompute.site import Habit, Site
 from rematch.report.finding import Cause, Finding, RecomputationError, attach
@@ -42,9 +55,10 @@ class Reporter(Audience, Protocol):
 class Repair:
     """Every pass that it hands to backward is compared with its forward before an optimizer steps."""
 
-    def __init__(self, check_rate: float, reporter: Reporter) -> None:
+    def __init__(self, check_rate: float, reporter: Reporter, left: Sequence[str] = ()) -> None:
+        """`left` has the names of `--leave`."""
         self.reporter, self.sampler, self.guarded = reporter, Sampler(check_rate), active.Guarded(self)
-        self._examiner = Examiner(reporter, stock_first=False)
+        self._examiner = Examiner(reporter, stock_first=False, left=left)
         self._regions = Regions(self.sampler, self._examiner)
         self._converter, self._ledger = Converter(self._regions), Ledger()
         self._optimizer_reads = False  # whether an optimizer has been seen to step while this was installed
@@ -89,20 +103,53 @@ class Repair:
             return self._stop(fault, error)
         if attempt is None:
             return Stop(error) if error is not None else None
-        if not region.checked:
-            is_new = len(region.site.tried) > suspects or (
-                region.expected is not None and region.expected.is_partial
-            )
-            self._weigh(region.site, attempt.difference, is_new)
+        # Witnesses can miss a small effect, so anything unusual gets the site's next call checked in full.
+        is_partial = region.expected is not None and region.expected.is_partial
+        if not region.checked and (len(region.site.tried) > suspects or is_partial):
+            schedule = self.sampler.of(region.site)
+            schedule.check_next |= schedule.takes_surprise()
         if attempt.unread is not None:
-            self._ledger.add(Unread(attempt.unread, region.site, whereabouts(region)))
-            backward = autograd.backward_id()
-            if (
-                not self._optimizer_reads or len(self._ledger) >= MOST_UNREAD
-            ) and backward != self._reads_after:
-                self._reads_after = backward
-                autograd.when_backward_ends(self._read)
+            is_closed = not region.state.consumables
+            judge = partial(
+                self._judge_late,
+                attempt.unread,
+                region.site,
+                whereabouts(region),
+                region.kernel_rounding(),
+                is_closed,
+            )
+            self._read_later(Unread(attempt.unread.prints(), judge))
         return attempt
+
+    def _read_later(self, unread: Unread) -> None:
+        self._ledger.add(unread)
+        backward = autograd.backward_id()
+        if (not self._optimizer_reads or len(self._ledger) >= MOST_UNREAD) and backward != self._reads_after:
+            self._reads_after = backward
+            autograd.when_backward_ends(self._read)
+
+    def _judge_late(
+        self,
+        comparison: Comparison,
+        site: Site,
+        where: Whereabouts,
+        limit: Callable[[], float],
+        is_closed: bool,
+        fetched: Fetched,
+    ) -> Finding | None:
+        """Backward is over, so no experiment is possible. `is_closed` says that the region reaches no iterator."""
+        difference = comparison.of_values(fetched)
+        self._examiner.tell_of_flips(difference.flips, where)
+        if difference.has_unused or difference.level > Level.ROUNDING:
+            site.check_for_a_while()
+        if difference.level <= Level.ROUNDING:
+            return None
+        if not sources.may_pass_late(comparison, difference, limit(), is_closed):
+            return unknown.not_investigated(where, "the values were read after backward")
+        if site.rounding is None:
+            size = max(gap.size for gap in difference.gaps.values())
+            self.reporter.remark("late rounding", partial(nondeterministic_op.passed_unexamined, where, size))
+        return None
 
     def recut(self, region: Region, args: Sequence[Any], own: Sequence[Any] | None) -> Attempt | Stop | None:
         self._regions.note_recomputation(region)
@@ -112,12 +159,18 @@ class Repair:
         return attempt or (Stop(error) if error is not None else None)
 
     def tell(self, news: News) -> None:
-        if not isinstance(news, Inspected):
+        if isinstance(news, Uncopied):
+            self._read_later(Unread(news.prints, partial(compile.overwritten, news)))
+        elif not isinstance(news, Inspected):
             follow(lead_for(news), self.reporter)
+
+    def unmatched_names(self) -> list[str]:
+        """Those of `--leave` that named no repeat."""
+        return [name for name, has_matched in self._examiner.judge.left.items() if not has_matched]
 
     def note(self, region: Region, event: Event) -> Stop | None:
         if isinstance(event, Returned):
-            if region.checked and not region.call.traits.is_converted:
+            if not region.call.traits.is_converted:
                 reentrant.watch_as_written(region, event, self._examiner.writers, self._lost)
             elif region.checked and self.reporter.wants(Lead(reentrant.KEY, lambda: None)):
                 if words := reentrant.changed_by_conversion(region, event.args):
@@ -143,38 +196,22 @@ class Repair:
     def failed(self, region: Region | None, error: Exception) -> None:
         self.reporter.fault(uncovered.own_fault(region, error), error)
 
-    def _weigh(self, site: Site, difference: Difference, is_new: bool = False) -> None:
-        """Witnesses can miss a small effect, so anything unusual gets the site's next call checked in full."""
-        is_unusual = is_new or (
-            difference.level is Level.ROUNDING and Habit.ROUNDS_DIFFERENTLY not in site.habits
-        )
-        if is_unusual:
-            schedule = self.sampler.of(site)
-            schedule.check_next |= schedule.takes_surprise()
-
     def _before_step(self, *_: object) -> None:
         if not compiler.is_dynamo_tracing():
-            self._optimizer_reads = True
+            # A CUDA graph may read nothing back, and its replays call no hook: then each backward pass must read.
+            self._optimizer_reads = not devices.is_capturing()
             self._read()
 
     def _read(self) -> None:
-        if not len(self._ledger):
+        if not len(self._ledger) or devices.is_capturing():
             return
         try:
-            results = list(self._ledger.read())
+            fault = self._ledger.read()
         except Exception as error:
             self.failed(None, error)
             return
-        for entry, difference in results:
-            self._weigh(entry.site, difference)
-            self._examiner.tell_of_flips(difference.flips, entry.where)
-            if difference.level > Level.ROUNDING:
-                self.sampler.of(entry.site).check_next = True
-                go_on(
-                    self._stop(
-                        unknown.not_investigated(entry.where, "the values were read after backward"), None
-                    )
-                )
+        if fault is not None:
+            go_on(self._stop(fault, None))
 
     def _read_last(self) -> None:
         """No optimizer is left to keep from stepping, so a mismatch is only told."""

@@ -50,11 +50,12 @@ class Schedule:
 
 class Sampler:
     def __init__(self, rate: float) -> None:
-        self.rate = rate
+        self.rate, self.has_calls = rate, False
         self._schedules: weakref.WeakKeyDictionary[Site, Schedule] = weakref.WeakKeyDictionary()
 
     def of(self, site: Site) -> Schedule:
         if (schedule := self._schedules.get(site)) is None:
+            self.has_calls = True
             # Starting each site at another credit spreads the sampled checks over the steps.
             schedule = self._schedules[site] = Schedule(credit=len(self._schedules) * 0.618034 % 1.0)
         return schedule

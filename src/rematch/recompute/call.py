@@ -34,6 +34,8 @@ class Traits(NamedTuple):
     is_converted: bool = False  # the script asked for a forward without grad, and was given one with
     replays_autocast: bool = True
     dialect: Dialect | None = None  # None for torch's own checkpoint, the only one that is ever converted
+    tells_of_unpacking: bool = False  # it sends `Unpacked` for the saved tensors in a region's `on_unpack`
+    replays_default_device: bool = False
     rebuilds_inputs: bool = False  # it may offload them, or compute them back from the outputs
 
 
@@ -78,6 +80,10 @@ class Call(abc.ABC):
     @abc.abstractmethod
     def when_done(self, action: Callable[[], object]) -> None:
         """Run `action` as soon as nothing needs the state that the latest recomputation left."""
+
+    def is_unused(self, at: int) -> bool:
+        """Whether the node that saved this tensor is gone, so that backward cannot ask for it."""
+        return False
 
     def run_plainly(self) -> Any:
         """Without the engine. Only its forward may ask, while the inputs are still there."""

@@ -101,7 +101,7 @@ class _Met(NamedTuple):
 
 
 class Playback:
-    """One recomputation's use of a tape. `limit()` is the distance that counts as rounding."""
+    """One recomputation's use of a tape. `limit()` is the distance that a kernel's rounding can give."""
 
     def __init__(self, tape: DecisionTape, use: Use, limit: Callable[[], float]) -> None:
         self.tape, self.use, self.limit = tape, use, limit
@@ -138,14 +138,14 @@ class Playback:
 
     def _agree(self, first: Scores, second: Scores) -> bool:
         fetched = fingerprint.fetch([*first, *second])
-        gaps = list(map(fingerprint.distance, fetched[: len(first)], fetched[len(first) :]))
-        return not any(gaps) or max(gaps) <= self.limit()
+        gaps = list(map(fingerprint.gap, fetched[: len(first)], fetched[len(first) :]))
+        return not any(gaps) or max(gap.depth for gap in gaps) <= 2 * self.limit()
 
     def prints(self) -> Scores:
         return [
             one
             for met in self._met
-            for one in (Fingerprint(met.flipped, fingerprint.IN_ORDER), *met.taped.scores, *met.scores)
+            for one in (Fingerprint(met.flipped.view(1)), *met.taped.scores, *met.scores)
         ]
 
     def read(self, fetched: Iterator[Fingerprint | None]) -> tuple[list[Flip], bool]:
@@ -160,7 +160,7 @@ class Playback:
             agrees = self._agree(first, second)
             all_agree &= agrees
             with Unobserved():
-                if agrees and count is not None and (flipped := int(count.values)):
+                if agrees and count is not None and (flipped := int(count.sample)):
                     flips.append(Flip(met.name, flipped, met.taped.kept.numel(), met.stack))
         return flips, all_agree
 

@@ -6,11 +6,10 @@ import enum
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
-import torch
-
 from rematch.recompute import fingerprint
 from rematch.recompute.decisions import Flip, Playback, Use
-from rematch.recompute.fingerprint import Fingerprint
+from rematch.recompute.fingerprint import Fingerprint, Gap
+from rematch.recompute.rounding import Rounding, is_float
 from rematch.recompute.saved import Saves
 from rematch.state.change import Path
 
@@ -28,7 +27,8 @@ class Level(enum.IntEnum):
 class Difference:
     level: Level = Level.EQUAL
     indices: list[int] = field(default_factory=list)  # of the saved tensors that differ at this level
-    size: float = 0.0  # the relative distance of the first
+    gaps: dict[int, Gap] = field(default_factory=dict)  # of all whose values differ
+    has_unused: bool = False  # a tensor that backward will never ask for differs too
     filled_late: bool = False  # the forward saved a tensor and filled it afterwards
     on_ctx: Path | None = None  # a tensor that a Function keeps on `ctx`, and that no longer has its values
     flips: Sequence[Flip] = ()
@@ -43,8 +43,9 @@ class Comparison:
     again: Saves
     ignored: Container[int]
     cut_short: bool
-    limit: Callable[[], float]  # the distance that counts as rounding
+    rounding: Rounding | None  # what the site has earned
     playback: Playback | None
+    is_unused: Callable[[int], bool]  # whether backward can no longer ask for a saved tensor
 
     def of_forms(self) -> Difference | None:
         """The difference that shows without reading a device, if there is one."""
@@ -52,9 +53,10 @@ class Comparison:
             return None
         pairs = list(zip(self.forward.forms, self.again.forms, strict=False))
         unlike = [at for at, (a, b) in enumerate(pairs) if a != b]
-        if len(self.forward) == len(self.again):
-            return Difference(Level.FORM, unlike)
-        return Difference(Level.COUNT, unlike or [len(pairs)])
+        if len(self.forward) != len(self.again):
+            return Difference(Level.COUNT, unlike or [len(pairs)])
+        used = [at for at in unlike if not self.is_unused(at)]
+        return Difference(Level.FORM, used) if used else None
 
     def prints(self) -> list[Fingerprint | None]:
         forward, again = self.forward, self.again.prints
@@ -76,51 +78,33 @@ class Comparison:
         return found
 
     def _of_saved(self, fetched: Iterator[Fingerprint | None], has_flipped: bool) -> Difference:
-        forward, distances, filled_late = self.forward, {}, False
+        forward, found = self.forward, Difference()
         for at in forward.prints:
             early, first, second = next(fetched), next(fetched), next(fetched)
-            is_late = fingerprint.distance(early, first) > 0
+            is_late = bool(fingerprint.gap(early, first))
             # A running statistic is saved, then updated; backward reads the live buffer, as without checkpointing.
             if at in self.ignored or (is_late and forward[at].path is not None):
                 continue
-            filled_late |= is_late
+            found.filled_late |= is_late
             # Unfilled memory may hold the right values by luck, so this does not rest on comparing them.
             is_unfilled = is_late and self.cut_short and forward.nodes[at] == forward.nodes[-1]
-            if gap := 1.0 if is_unfilled else fingerprint.distance(first, second):
-                distances[at] = gap
-        if not distances:
-            return Difference(filled_late=filled_late)
-        limit, floats = self.limit(), [at for at in distances if _is_float(forward.forms[at][1])]
+            if gap := fingerprint.UNLIKE if is_unfilled else fingerprint.gap(first, second):
+                if not self.is_unused(at):
+                    found.gaps[at] = gap
+                elif not (self.rounding and self.rounding.allows(at, forward.forms[at][1], gap)):
+                    found.has_unused = True
+        floats = [at for at in found.gaps if is_float(forward.forms[at][1])]
         beyond = [
             at
-            for at, gap in distances.items()
-            if (
-                not gap <= limit
-                if at in floats
-                else has_flipped or not floats or not self._follows_floats(at)
-            )
+            for at, gap in found.gaps.items()
+            if self.rounding is None
+            or at in forward.given
+            or not self.rounding.allows(at, forward.forms[at][1], gap)
+            or not (at in floats or (floats and not has_flipped and follows_floats(forward, at)))
         ]
-        indices = beyond or floats
-        return Difference(
-            Level.VALUES if beyond else Level.ROUNDING, indices, distances[indices[0]], filled_late
-        )
-
-    def _follows_floats(self, at: int) -> bool:
-        """Integers and masks must be equal, but for those that say something about each element of a float.
-
-        Pooling's indices, an activation's mask and a quantised copy all change with that float's last bit.
-        """
-        (shape, dtype), forward = self.forward.forms[at], self.forward
-        floats = [
-            (other, node)
-            for (other, kind), node in zip(forward.forms, forward.nodes, strict=True)
-            if _is_float(kind)
-        ]
-        if dtype.itemsize == 1:
-            return any(other == shape for other, _ in floats) and len(shape) > 1
-        return len(shape) > 2 and any(
-            node == forward.nodes[at] and len(other) == len(shape) for other, node in floats
-        )
+        found.level = Level.VALUES if beyond else Level.ROUNDING if floats else Level.EQUAL
+        found.indices = beyond or floats
+        return found
 
     def now(self) -> Difference:
         """On an accelerator this waits for the device."""
@@ -141,12 +125,24 @@ class Comparison:
         return difference
 
 
-def _is_float(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
+def follows_floats(saves: Saves, at: int) -> bool:
+    """Whether this integer tensor or mask says something about each element of a float. Others must be equal.
+
+    Pooling's indices, an activation's mask and a quantised copy all change with that float's last bit.
+    """
+    shape, dtype = saves.forms[at]
+    floats = [
+        (form[0], node) for form, node in zip(saves.forms, saves.nodes, strict=True) if is_float(form[1])
+    ]
+    if dtype.itemsize == 1:
+        return any(other == shape for other, _ in floats) and len(shape) > 1
+    return len(shape) > 2 and any(
+        node == saves.nodes[at] and len(other) == len(shape) for other, node in floats
+    )
 
 
 def all_differing(first: Saves, second: Saves) -> set[int]:
     """The saved tensors that are not exactly alike in two passes."""
     shared = sorted(first.prints.keys() & second.prints.keys())
     fetched = iter(fingerprint.fetch([saves.prints[at] for at in shared for saves in (first, second)]))
-    return {at for at in shared if fingerprint.distance(next(fetched), next(fetched))}
+    return {at for at in shared if fingerprint.gap(next(fetched), next(fetched))}

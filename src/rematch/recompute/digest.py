@@ -39,7 +39,7 @@ class Digest:
         if not (self.plain == other.plain if self.kind is Position else same(self.plain, other.plain)):
             return False
         if self.kind is Tensor:
-            return not fingerprint.distance(*fingerprint.fetch([self.print, other.print]))
+            return not fingerprint.gap(*fingerprint.fetch([self.print, other.print]))
         return all(a.matches(b) for a, b in zip(self.parts, other.parts, strict=True))
 
 

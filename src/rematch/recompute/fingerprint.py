@@ -1,39 +1,39 @@
-"""A short vector that stands for a tensor, from which the distance between two tensors can be estimated.
+"""Two short vectors that stand for a tensor: they tell whether two tensors are equal, and if not, how far apart.
 
-A float tensor is read as a matrix and multiplied by a fixed random vector. Permutations and sign flips then
-show, and a difference of rounding gives a difference of rounding. That is one kernel whatever the size, and
-at most the square root of the tensor's memory. Integers and masks are summed along both axes, exactly.
-Fingerprints stay on their device until `fetch` reads many at once.
+- *Sums* decide equality. The elements' bit patterns are added as integers, down the columns of a matrix of prime
+  width. One changed bit shows, and no infinity, NaN or huge constant hides its neighbours.
+- A *sample* of the elements themselves gives the distance. Where it meets no difference, few elements differ, so a
+  column's sum is off by about one element's change, in units of its last place.
+
+A small tensor is its own sample, and needs no sums. Each vector takes one kernel whatever the tensor's size, and
+stays on its device until `fetch` reads many at once.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rematch._torch.tensors import local
+from rematch._torch.tensors import bits, local
 from rematch._torch.threadstate import Unobserved, without_autocast
 
-_SAMPLE = 256  # elements that are read of a weight
-_WHOLE = 1024  # elements; a float tensor up to this size is its own fingerprint,
-_WHOLE_EXACT = 1 << 14  # and any other up to this many bytes
-_LEAST_SIDE = 16
-_ROW = 1021  # a prime, so that rows of summed words line up with no dimension of the tensor
-_BLOCK = 1 << 12
-_HUGE = 1e4  # what infinities and NaN are read as
-_MULTIPLIED = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_weights: dict[tuple[torch.device, torch.dtype], Tensor] = {}
-
-# The relative distance that still counts as rounding, by the coarsest float in a region.
-_ROUNDING = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3}
-_COARSEST = 2e-2
+_WHOLE = 1024  # elements
+_SAMPLE = 512
+_WIDTHS = (
+    (1 << 14, 61),
+    (1 << 18, 127),
+    (1 << 21, 1021),
+    (math.inf, 4093),
+)  # primes, so that no dimension lines up with one
+_HUGE = 4096.0  # Masks are filled with -1e4 or less.
+_OUTLIER = 100  # Milder masks are at least this large, and this many times the median.
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_NEAR_ZERO = 64  # times float32's or float64's epsilon
 
 
 class Reading(NamedTuple):
@@ -41,72 +41,170 @@ class Reading(NamedTuple):
 
     order: tuple[int, ...] = ()  # its dimensions as they lie in memory; empty if that is their own order
     repeated: tuple[int, ...] = ()  # dimensions that `expand` made, of which one index is read
-    strides: tuple[int, ...] = ()  # set if only a sample was read, straight from memory with these strides
-
-
-class Fingerprint(NamedTuple):
-    values: Tensor
-    reading: Reading
+    is_partial: bool = False  # only the sample was taken
 
 
 IN_ORDER = Reading()
 
 
-def take(tensor: Tensor, like: Fingerprint | None = None, sample: bool = False) -> Fingerprint | None:
+class Fingerprint(NamedTuple):
+    sample: Tensor
+    sums: Tensor | None = None
+    reading: Reading = IN_ORDER
+    size: int = 0  # of the tensor
+
+
+class Gap(NamedTuple):
+    """How two tensors differ. An element's change is relative to its own magnitude, or the typical one if larger."""
+
+    size: float = 0.0  # the root mean square of the changes
+    depth: float = 0.0  # the same, over only the elements that differ
+    share: float = 0.0  # of the elements that differ
+    bias: float = 0.0  # near 1 if the values have all grown or all shrunk, and near 0 for noise
+
+    def __bool__(self) -> bool:
+        return self.share > 0
+
+
+NO_GAP, UNLIKE = Gap(), Gap(1.0, 1.0, 1.0)
+
+
+def take(tensor: Tensor, like: Fingerprint | None = None, partial: bool = False) -> Fingerprint | None:
     """Call it inside `Unobserved` and `without_autocast`. None if the tensor is freed, empty, nested or fake.
 
-    With `sample` only a few elements are read, which is enough for a weight.
+    `like` is the fingerprint that this one will be compared with. On a CPU it is returned itself if they are equal.
     """
+    return take_all([(tensor, like, partial)])[0]
+
+
+def take_all(wanted: Iterable[tuple[Tensor, Fingerprint | None, bool]]) -> list[Fingerprint | None]:
+    """`take` for several tensors. On an accelerator, the samples of one dtype are copied by one kernel."""
+    prints: list[Fingerprint | None] = []
+    uncopied: dict[tuple[torch.device, torch.dtype], list[tuple[int, Fingerprint]]] = {}
+    for tensor, like, partial in wanted:
+        found = _view(tensor, like, partial)
+        if found is not None and found is not like:
+            if found.sample.is_cpu:
+                found = found._replace(sample=found.sample.clone(memory_format=torch.contiguous_format))
+            else:
+                uncopied.setdefault((found.sample.device, found.sample.dtype), []).append(
+                    (len(prints), found)
+                )
+        prints.append(found)
+    for (_, dtype), group in uncopied.items():
+        copied = torch.cat([bits(found.sample) for _, found in group]).view(dtype)
+        for (at, found), sample in zip(group, copied.split([len(f.sample) for _, f in group]), strict=True):
+            prints[at] = found._replace(sample=sample)
+    return prints
+
+
+def _view(tensor: Tensor, like: Fingerprint | None, partial: bool) -> Fingerprint | None:
+    """A fingerprint whose sample is still a view of the tensor."""
     dense = local(tensor)
-    if dense is None or not (size := dense.numel()):
+    if dense is None or not dense.numel():
         return None
-    reading = _reading(dense, sample) if like is None else like.reading
-    if reading.strides and dense.stride() == reading.strides:
-        step = size // _SAMPLE + 1 | 1
-        dense = dense.as_strided(((size - 1) // step + 1,), (step,))
-    elif reading.order:
+    if like is not None:
+        reading = like.reading
+    elif dense.is_contiguous() and not partial:
+        reading = IN_ORDER
+    else:
+        reading = _reading(dense.stride(), partial)
+    if reading.order:
         if len(reading.order) != dense.dim():
             return None
         for dim in reading.repeated:
             dense = dense.narrow(dim, 0, 1)
         dense = dense.permute(reading.order)
-        dense = dense.reshape(-1)[:: size // _SAMPLE + 1 | 1] if reading.strides else dense
-    if dense.is_complex():
-        dense = torch.view_as_real(dense.resolve_conj())
-    values = _project(dense, like and like.values) if _is_castable(dense.dtype) else _sum_exactly(dense)
-    return Fingerprint(values, reading)
+    if dense.is_complex() or dense.is_neg():
+        dense = dense.resolve_conj().resolve_neg()
+        dense = torch.view_as_real(dense) if dense.is_complex() else dense
+    flat, sums = dense.reshape(-1), None
+    size = len(flat)
+    if size > _WHOLE and not reading.is_partial:
+        words = _words(flat)
+        sums = words.unfold(0, *_row(len(words))).sum(0, dtype=words.dtype)
+        if like is not None and _are_equal_on_cpu(sums, like.sums):
+            return like
+    sample = flat if size <= _WHOLE else flat[:: _step(size)]
+    if like is not None and sums is None and _are_equal_on_cpu(sample, like.sample):
+        return like
+    return Fingerprint(sample, sums, reading, size)
+
+
+def _words(flat: Tensor) -> Tensor:
+    """Its bits as 64-bit integers where its length allows, since those are added fastest."""
+    if flat.nbytes % 8:
+        return bits(flat)
+    if flat.stride(0) != 1 or flat.storage_offset() * flat.element_size() % 8:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.int64)
+
+
+@functools.lru_cache(maxsize=1024)
+def _reading(strides: tuple[int, ...], partial: bool) -> Reading:
+    order = tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim] or -math.inf))
+    return Reading(order, tuple(dim for dim, stride in enumerate(strides) if not stride), partial)
+
+
+@functools.lru_cache(maxsize=1024)
+def _row(size: int) -> tuple[int, int]:
+    """The length of a row and the step to the next. Rows overlap so that they cover the tensor.
+
+    Their number is odd, since an even number of flipped sign bits would add up to nothing.
+    """
+    width = next(width for most, width in _WIDTHS if size <= most)
+    rows = size // width - 1 | 1
+    return size - (rows - 1) * width, width
+
+
+@functools.lru_cache(maxsize=1024)
+def _step(size: int) -> int:
+    """It shares no factor with any dimension, so the sample meets every column."""
+    return next(step for step in range(size // _SAMPLE, size) if math.gcd(step, size) == 1)
+
+
+def _are_equal_on_cpu(a: Tensor, b: Tensor | None) -> bool:
+    if b is None or not (a.is_cpu and b.is_cpu and a.dtype is b.dtype):
+        return False
+    return torch.equal(a, b) if a.element_size() > 1 else torch.equal(bits(a), bits(b))
 
 
 def fingerprints(tensors: Iterable[Tensor]) -> list[Fingerprint | None]:
     with Unobserved(), without_autocast():
-        return list(map(take, tensors))
+        return take_all((tensor, None, False) for tensor in tensors)
 
 
 def fetch(prints: Sequence[Fingerprint | None]) -> list[Fingerprint | None]:
     """The same fingerprints in main memory, for one wait on each device."""
-    fetched = list(prints)
-    places: dict[torch.device, list[tuple[int, Fingerprint]]] = {}
-    for at, one in enumerate(prints):
-        if one is not None and not one.values.is_cpu:
-            places.setdefault(one.values.device, []).append((at, one))
-    for found in places.values():
-        found.sort(key=lambda pair: -pair[1].values.element_size())  # Each piece then starts aligned.
-        with Unobserved():
-            pieces = [one.values.reshape(-1).view(torch.uint8) for _, one in found]
-            copied = torch.cat(pieces).cpu().split(list(map(len, pieces)))
-            for (at, one), piece in zip(found, copied, strict=True):
-                fetched[at] = Fingerprint(piece.view(one.values.dtype).view(one.values.shape), one.reading)
-    return fetched
+    by_device: dict[torch.device, dict[int, Tensor]] = {}
+    for found in prints:
+        if found is not None and not found.sample.is_cpu:
+            vectors = by_device.setdefault(found.sample.device, {})
+            vectors.update({id(vector): vector for vector in found[:2] if isinstance(vector, Tensor)})
+    if not by_device:
+        return list(prints)
+    copies: dict[int, Tensor] = {}
+    with Unobserved():
+        for vectors in by_device.values():
+            ordered = sorted(
+                vectors.values(), key=Tensor.element_size, reverse=True
+            )  # Each then starts aligned.
+            pieces = [vector.view(torch.uint8) for vector in ordered]
+            for vector, piece in zip(
+                ordered, torch.cat(pieces).cpu().split(list(map(len, pieces))), strict=True
+            ):
+                copies[id(vector)] = piece.view(vector.dtype)
+    return [
+        found
+        if found is None or found.sample.is_cpu
+        else found._replace(sample=copies[id(found.sample)], sums=copies.get(id(found.sums)))
+        for found in prints
+    ]
 
 
 def are_identical(first: Mapping[int, Fingerprint], second: Mapping[int, Fingerprint]) -> bool:
-    """The usual answer, quickly. False may also mean that they are on an accelerator."""
-    with Unobserved():
-        for at, (values, _) in first.items():
-            other = second[at].values if at in second else None
-            if other is not values and (other is None or not _are_equal_on_cpu(values, other)):
-                return False
-    return True
+    """The usual answer on a CPU, where `take` has compared them. False says nothing."""
+    return all(second.get(at) is found for at, found in first.items())
 
 
 def of_zeros(prints: Mapping[int, Fingerprint]) -> list[int]:
@@ -114,128 +212,65 @@ def of_zeros(prints: Mapping[int, Fingerprint]) -> list[int]:
     fetched = zip(prints, fetch(list(prints.values())), strict=True)
     return [
         at
-        for at, one in fetched
-        if one is not None and one.values.is_floating_point() and not one.values.any()
+        for at, found in fetched
+        if found is not None and _is_float(found.sample.dtype) and not found.sample.float().any()
     ]
 
 
-def distance(a: Fingerprint | None, b: Fingerprint | None) -> float:
-    """For fetched floats an estimate of |x - y| / |x|. It is zero where the two cannot be compared."""
-    if a is None or b is None or a.reading != b.reading:
-        return 0.0
-    x, y = a.values, b.values
+def gap(a: Fingerprint | None, b: Fingerprint | None) -> Gap:
+    """For fetched fingerprints. There is none where the two cannot be compared."""
+    if a is None or b is None or a is b or a.reading != b.reading:
+        return NO_GAP
+    x, y, is_float = a.sample, b.sample, _is_float(a.sample.dtype)
+    if a.size != b.size or is_float != _is_float(y.dtype):
+        return UNLIKE
     with Unobserved():
-        if x.shape != y.shape or x.is_floating_point() != y.is_floating_point():
-            return 1.0
-        if x.dtype is y.dtype and torch.equal(x, y):
-            return 0.0
-        if not x.is_floating_point():
-            return math.sqrt((x != y).sum().item() / x.numel())
-        x, y = x.double(), y.double()
-        is_alike = (x == y) | (x.isnan() & y.isnan())
-        gap = torch.where(is_alike, 0.0, x - y).nan_to_num(math.inf, math.inf, math.inf).norm().item()
-        scale = max(one.nan_to_num(0, 0, 0).norm().item() for one in (x, y))
-    return gap / scale if 0 < scale < math.inf and gap < math.inf else float(gap > 0)
+        if x.dtype is y.dtype and torch.equal(bits(x), bits(y)):
+            found = NO_GAP
+        elif is_float:
+            found = _of_floats(x, y)
+        elif x.dtype is y.dtype:
+            share = int((bits(x) != bits(y)).sum()) / len(x)
+            found = Gap(math.sqrt(share), 1.0, share)
+        else:
+            return UNLIKE
+        if found or a.sums is None or b.sums is None or x.dtype is not y.dtype or torch.equal(a.sums, b.sums):
+            return found
+        lanes = (a.sums - b.sums).view(_SIGNED[x.element_size()]).view(len(a.sums), -1)
+        steps = lanes.double().abs().amax(1)
+        steps = steps[steps > 0]
+        depth = min(1.0, float(steps.median()) * torch.finfo(x.dtype).eps) if is_float else 1.0
+    share = len(steps) / a.size
+    return Gap(depth * math.sqrt(share), depth, share)
 
 
-def rounding(dtypes: Iterable[torch.dtype]) -> float:
-    """How far apart rounding alone can take two passes that work in these types."""
-    return max((_ROUNDING.get(dtype, _COARSEST) for dtype in dtypes if dtype.is_floating_point), default=1e-4)
+def _of_floats(first: Tensor, second: Tensor) -> Gap:
+    largest = torch.finfo(first.dtype).max
+    x, y = (each.double().clamp(-largest, largest) for each in (first, second))
+    differs = (x != y) & ~(x.isnan() & y.isnan())
+    if not (count := int(differs.sum())):
+        return NO_GAP
+    magnitudes = torch.maximum(x.abs(), y.abs()).nan_to_num(0.0)
+    tame = magnitudes[magnitudes < _HUGE]
+    tame = (
+        tame[tame <= _OUTLIER * max(1.0, float(tame.unique().median()))]
+        if tame.any()
+        else magnitudes[differs]
+    )
+    typical = float(tame.square().mean().sqrt().nan_to_num(0.0, 0.0))
+    # A difference of equal numbers is zero to rounding, however unlike its two roundings are.
+    if magnitudes.max() <= _NEAR_ZERO * min(torch.finfo(first.dtype).eps, torch.finfo(torch.float32).eps):
+        typical = 1.0
+    scales = magnitudes[differs].clamp(min=typical)
+    changes, values = (
+        ((y - x)[differs] / scales).nan_to_num(1.0, 1.0, -1.0),
+        (x[differs] / scales).nan_to_num(),
+    )
+    length = float(changes.norm())
+    bias = abs(float(changes @ values)) / (length * float(values.norm()) or 1.0) if count >= 32 else 0.0
+    return Gap(length / math.sqrt(max(len(tame), count)), length / math.sqrt(count), count / len(x), bias)
 
 
-def _reading(tensor: Tensor, sample: bool) -> Reading:
-    if not sample and tensor.is_contiguous():
-        return IN_ORDER
-    return _reading_of(tensor.shape, tensor.stride(), sample)
-
-
-@functools.lru_cache(maxsize=1024)
-def _reading_of(shape: tuple[int, ...], strides: tuple[int, ...], sample: bool) -> Reading:
-    order = tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim] or -math.inf))
-    repeated = tuple(dim for dim, stride in enumerate(strides) if not stride)
-    span = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) + 1
-    return Reading(order, repeated, strides if sample and not repeated and span == math.prod(shape) else ())
-
-
-def _is_castable(dtype: torch.dtype) -> bool:
+def _is_float(dtype: torch.dtype) -> bool:
     """Types that pack two floats into a byte cannot be cast, and are compared as bytes."""
-    return dtype in _MULTIPLIED or (dtype.is_floating_point and "_x2" not in str(dtype))
-
-
-def _are_equal_on_cpu(a: Tensor, b: Tensor) -> bool:
-    return a.is_cpu and b.is_cpu and a.dtype is b.dtype and torch.equal(a, b)
-
-
-def _project(tensor: Tensor, expected: Tensor | None) -> Tensor:
-    """The result is `expected` itself where that is known to have the same values."""
-    size = tensor.numel()
-    if size <= _WHOLE:
-        if expected is not None and _are_equal_on_cpu(tensor, expected):
-            return expected
-        return (
-            tensor.clone(memory_format=torch.contiguous_format)
-            if tensor.dtype in _MULTIPLIED
-            else tensor.float()
-        )
-    columns = tensor.size(-1)
-    if _LEAST_SIDE <= columns <= size // _LEAST_SIDE:
-        matrix = tensor if tensor.dim() == 2 else tensor.reshape(-1, columns)
-        matrix = matrix.t() if size > columns * columns else matrix
-    else:  # The rows overlap a little if the size is odd.
-        rows = max(math.gcd(size, 1 << size.bit_length() // 3), _LEAST_SIDE)
-        matrix = tensor.reshape(-1).unfold(0, size // rows + size % rows, size // rows)
-    result = _times_weights(matrix)
-    if expected is not None and _are_equal_on_cpu(result, expected):
-        return expected
-    # One infinity would hide its whole row. Only on a CPU can the result be looked at without a wait.
-    if result.is_cpu and not math.isfinite(result.sum().item()):
-        return _times_weights(matrix.float().nan_to_num(_HUGE / 3).clamp_(-_HUGE, _HUGE)).to(result.dtype)
-    return result
-
-
-def _times_weights(matrix: Tensor) -> Tensor:
-    # Unlike a matrix product, a matrix-vector product ignores the float32 precision settings.
-    if matrix.dtype in _MULTIPLIED and not (matrix.is_cpu and matrix.element_size() < 4):
-        return matrix.mv(_random(matrix.size(1), matrix.device, matrix.dtype))
-    weights = _random(matrix.size(1), matrix.device, torch.float32)
-    return torch.cat([part.float().mv(weights) for part in matrix.chunk(4)])
-
-
-def _sum_exactly(tensor: Tensor) -> Tensor:
-    if tensor.is_floating_point():
-        tensor = tensor.view(torch.uint8)
-    if tensor.nbytes <= _WHOLE_EXACT:
-        return tensor.clone(memory_format=torch.contiguous_format)
-    flat = tensor.reshape(-1)
-    if flat.stride(0) != 1 or flat.storage_offset() * flat.element_size() % 8:
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    raw = flat.view(torch.uint8)
-    whole = len(raw) - len(raw) % (8 * _ROW)
-    words = raw[:whole].view(torch.int64).view(-1, _ROW)
-    return torch.cat([words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), raw[whole:]])
-
-
-@functools.lru_cache(maxsize=64)
-def _random(size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Always the same `size` numbers, drawn from no stream of the user's."""
-    known = _weights.get((device, dtype))
-    if known is None or len(known) < size:
-        drawn = list(itertools.islice(_walk(), max(_BLOCK, 1 << (size - 1).bit_length())))
-        with torch.inference_mode(False):
-            known = torch.tensor(drawn, dtype=torch.float32, device="cpu").to(device, dtype)
-        _weights[device, dtype] = known
-    return known[:size]
-
-
-def _walk() -> Iterator[float]:
-    """Random steps, none near zero, and small enough for a long sum to stay within float16's range.
-
-    Their sum stays near its typical size. Were it near zero, a tensor that is almost constant would cancel, and
-    its rounding would look like a large difference.
-    """
-    draw, total = random.Random(0).random, 0.0
-    for count in itertools.count(1):
-        step, typical = (0.25 + draw() / 2) / 8, math.sqrt(count) / 16
-        is_up = total < typical / 2 or (total < 2 * typical and draw() < 0.5)
-        total += step if is_up else -step
-        yield step if is_up else -step
+    return dtype.is_floating_point and "_x2" not in str(dtype)

@@ -27,6 +27,7 @@ def install(undo: ExitStack) -> None:
         if (other := _claim(f"issued/{turn}", what)) is not None:
             raise OutOfOrder(what, other)
 
+    distributed.watch_works(undo, lambda: bool(running.forward or running.recomputing))
     distributed.announce_collectives(
         undo, lambda: bool(running.recomputing and running.recomputing.checked), before
     )

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from rematch._torch import autograd, compiler, devices, distributed, threadstate
 from rematch._torch.tensors import is_weight, local, storage_id
-from rematch.recompute import decisions, fingerprint, frames
+from rematch.recompute import decisions, fingerprint, frames, rounding
 from rematch.recompute.call import Call
 from rematch.recompute.digest import Digest, digest
 from rematch.recompute.fingerprint import Fingerprint
@@ -25,7 +25,7 @@ from rematch.recompute.site import Habit, Site
 from rematch.recompute.writes import Write
 from rematch.state import observer
 from rematch.state.capture import State
-from rematch.state.change import MISSING, Change, Label, Path
+from rematch.state.change import MISSING, Change, Label, Path, Root
 from rematch.state.kinds import detached
 from rematch.state.kinds.copies import SMALL
 from rematch.state.search import bounds
@@ -39,6 +39,9 @@ _NOISE_GAIN = 16  # how much a region's ops may magnify the rounding of its inpu
 class _Thread(threading.local):
     recomputing: Region | None = None
     forward: Region | None = None  # the innermost whose forward is running
+
+    def __init__(self) -> None:
+        self.signal_holds: list[Callable[[], None]] = []  # released when the policy has answered
 
 
 running = _Thread()
@@ -93,13 +96,14 @@ class Region:
         self.input_prints: list[Fingerprint | None] = []  # in a checked call
         # An engine whose forward has no grad detaches the inputs, which drops what Python has hung on them.
         self.input_attributes = {} if call.traits.forward_has_grad else detached.attributes(call.args)
-        self.keeps_activations_on_ctx = False
+        self.keeps_activations_on_ctx = self.reseeds_rnns = False
         self.modules_run: set[int] | None = None  # None if the forward was not observed
         self.changed_at: dict[Hashable, frames.Line] = {}  # the user's line that changed each suspect
         self.changed_by: dict[
             Hashable, frames.Line
         ] = {}  # or a library's, inside the call that ran the forward
         self.unpacking = -1  # which saved tensor backward asked for
+        self.on_unpack: dict[int, Callable[[], Any]] = {}  # what to do if backward takes these saved tensors
         self.refused_inputs: list[Change] = []  # positional tensors that the engine found overwritten
         self.refusal: Exception | None = None  # and what it raised
         has_grad = call.traits.forward_has_grad
@@ -117,6 +121,11 @@ class Region:
         self.collectives = distributed.collectives_issued()
         self._observation: observer.Observation | None = None
         self.graphs = 0  # how many dynamo had compiled when the forward ended
+        self._threads, self._strides = _threads(), _strides(call.args) if checked else []
+        # Without grad only the outputs are seen, and those may be float32 although the products were not.
+        self._autocast_dtypes = (
+            [] if has_grad else [dtype for dtype, _ in threadstate.autocast_by_device().values()]
+        )
         self._outer = running.forward
         self._pinned: ExitStack | None = None
 
@@ -128,10 +137,13 @@ class Region:
     def is_pinned(self) -> bool:
         return self._pinned is not None
 
-    def open_forward(self, pin_scripts: bool) -> None:
+    def open_forward(self, pin_scripts: bool, reseeds_rnns: bool) -> None:
         """With `pin_scripts`, TorchScript optimises nothing in any of the region's passes."""
         if self.checked or self.call.traits.rebuilds_inputs:
             self.input_prints = fingerprint.fingerprints(_floats(self.call.args))
+        self.reseeds_rnns = reseeds_rnns
+        if reseeds_rnns and Sighting.RNN_DROPOUT in self.state.sighted:
+            devices.reseed_rnn_dropout()
         running.forward = self
         decisions.begin_taping(self.tape)
         if pin_scripts:
@@ -186,17 +198,26 @@ class Region:
         has_grad = self.call.traits.forward_has_grad
         if not has_grad:
             record_output(self.recorder, output)
+            self.recorder.waits_for_device = Sighting.SIDE_STREAM in self.state.sighted
         self.expected = self.recorder.of_forward(
             self.site.witnesses if has_grad else None,
             {id(one.now) for one in changes if one.unannounced},
             self.state.tensor_paths() if self.checked else {},
         )
+        if self.checked:
+            paths = {at: saved.path for at, saved in self.expected.details.items() if saved.path}
+            read = (
+                at
+                for at, path in paths.items()
+                if path.root is not Root.ARGUMENT and path.key not in self.writes
+            )
+            self.expected.given = frozenset(read)
 
     def _learn(self, observation: observer.Observation, changes: list[Change]) -> None:
         if observation.fault is not None:
             raise observation.fault
         if observation.is_complete:
-            self.modules_run = observation.modules
+            self.modules_run = self.site.modules_run = observation.modules
             if not observation.is_narrow:
                 reached = sum(map(len, self.state.modules))
                 is_wide = reached > max(bounds.MANY_MODULES, 4 * len(observation.modules))
@@ -219,15 +240,18 @@ class Region:
             if self.kept:
                 self.site.habits.add(Habit.REFILLS_CTX)
 
-    def rounding(self) -> Callable[[], float]:
-        """A function for the distance up to which this call's passes differ by rounding alone. It holds no state."""
-        forms, site = self.expected.forms if self.expected else [], self.site
+    def kernel_rounding(self) -> Callable[[], float]:
+        """A function for the distance that another kernel, or rounded inputs, could give. It holds no state."""
+        forms, site, casts = self.expected.forms if self.expected else [], self.site, self._autocast_dtypes
         convolves = Sighting.CONVOLUTION in self.state.sighted
         return lambda: max(
-            fingerprint.rounding(form[1] for form in forms),
-            devices.float32_rounding(convolves),
+            rounding.of_a_kernel({*casts, *(form[1] for form in forms)}, convolves),
             _NOISE_GAIN * site.input_noise,
         )
+
+    def runs_elsewhere(self, args: Sequence[Any]) -> bool:
+        """Whether this pass has another thread, other helpers or inputs laid out otherwise than the forward had."""
+        return self._threads != _threads() or self._strides not in ([], _strides(args))
 
     def input_gap(self, args: Sequence[Any]) -> float:
         """How far these inputs are from the forward's, apart from those in the very same memory."""
@@ -260,6 +284,10 @@ class Region:
         if not self.site.input_noise < gap <= MOST_INPUT_NOISE:
             return False
         self.site.input_noise = gap
+        earned = rounding.Rounding(
+            "the rounding of its inputs", 0, _NOISE_GAIN * gap, math.inf, _NOISE_GAIN * gap
+        )
+        self.site.rounding = earned.widened(self.site.rounding)
         return True
 
     def counterpart(self, change: Change) -> Write | None:
@@ -297,7 +325,16 @@ def record_output(recorder: Recorder, output: Any) -> None:
 def _widest(pairs: list[Fingerprint | None]) -> float:
     """The largest distance between a fingerprint at an even place and the next."""
     fetched = fingerprint.fetch(pairs)
-    return max(map(fingerprint.distance, fetched[::2], fetched[1::2]), default=0.0)
+    return max((gap.size for gap in map(fingerprint.gap, fetched[::2], fetched[1::2])), default=0.0)
+
+
+def _threads() -> tuple[int, int]:
+    return threading.get_ident(), torch.get_num_threads()
+
+
+def _strides(args: Sequence[Any]) -> list[tuple[int, ...]]:
+    with threadstate.Unobserved():
+        return [dense.stride() for dense in map(local, _floats(args)) if dense is not None]
 
 
 def _memory(tensor: Tensor) -> tuple[int, int]:

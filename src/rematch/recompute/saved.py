@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rematch._torch import devices, distributed
 from rematch._torch import tensors as internals
 from rematch._torch.autograd import node_name, node_number, nodes_made
 from rematch._torch.threadstate import Unobserved, without_autocast
@@ -53,7 +54,12 @@ class Saves:
     prints: dict[int, Fingerprint] = field(default_factory=dict)
     early: dict[int, Fingerprint] = field(default_factory=dict)  # taken at the moment of saving
     overwritten: frozenset[int] = frozenset()
+    given: frozenset[int] = (
+        frozenset()
+    )  # weights and buffers that the pass only reads, so that nothing rounds them
     details: dict[int, Saved] = field(default_factory=dict)
+    streams: set[Any] = field(default_factory=set)  # these two as in `Recorder`
+    waits_for_device: bool = False
     is_routine: bool = False  # the site has built a graph of this shape before
     is_partial: bool = False  # it left the site's routine, so a branch may have no witness
 
@@ -91,6 +97,10 @@ class Recorder:
         self.stacks: list[frames.Stack] = []
         self.early: dict[int, Fingerprint | None] = {}
         self.fault: Exception | None = None
+        self.streams: set[Any] = set()  # an accelerator's, on which ops have saved these tensors
+        self.waits_for_device = (
+            False  # for a pass that uses side streams, and saves nothing that would tell which
+        )
 
     def try_add(self, tensor: Tensor) -> None:
         """For use inside the user's op, from which an exception would seem to come."""
@@ -108,6 +118,8 @@ class Recorder:
                 self.routine = None
             elif at not in routine.witnesses:
                 self.dropped[at], tensor = _form(tensor), _DROPPED
+        if tensor is not _DROPPED and not tensor.is_cpu:
+            self.streams.add(devices.current_stream(tensor))
         self.tensors.append(tensor)
         self.versions.append(internals.version(tensor))
         if self.located or self.is_early:
@@ -141,6 +153,7 @@ class Recorder:
         """`rewritten` has the ids of tensors written without a new version, perhaps after they were saved."""
         with Unobserved(), without_autocast():
             saves, tensors = self._saves(paths), self.tensors
+            saves.streams, saves.waits_for_device = self.streams, self.waits_for_device
 
             def is_usable(at: int) -> bool:
                 tensor = tensors[at]
@@ -171,6 +184,9 @@ class Recorder:
         """Fingerprint what `forward` has a fingerprint of, or everything."""
         with Unobserved(), without_autocast():
             saves = self._saves({})
+            if forward is not None:
+                self.streams |= forward.streams
+                self.waits_for_device = forward.waits_for_device
             self._take(saves, dict.fromkeys(range(len(saves))) if forward is None else forward.prints)
             if saves.early:
                 self._take(saves, {at: saves.early[at] for at in saves.overwritten & saves.early.keys()})
@@ -206,15 +222,22 @@ class Recorder:
         return saves
 
     def _take(self, saves: Saves, wanted: Mapping[int, Fingerprint | None]) -> None:
-        taken: dict[tuple[int, int], Fingerprint | None] = {}  # Several ops often save one tensor.
+        """Of a weight that is a mere witness, only a sample is read."""
+        keys, distinct = {}, {}  # Several ops often save one tensor.
         for at, like in wanted.items():
-            if at < len(self.tensors):
-                tensor = self.tensors[at]
-                key = (id(tensor), id(like))
-                if key not in taken:
-                    taken[key] = fingerprint.take(tensor, like, like is None and _is_weight(tensor))
-                if (one := taken[key]) is not None:
-                    saves.prints[at] = one
+            if at < len(self.tensors) and not distributed.is_being_written(tensor := self.tensors[at]):
+                keys[at] = key = (id(tensor), id(like))
+                distinct[key] = (tensor, like, like is None and not self.in_full and _is_weight(tensor))
+        self._follow_streams([tensor for tensor, _, _ in distinct.values()])
+        taken = dict(zip(distinct, fingerprint.take_all(distinct.values()), strict=True))
+        saves.prints.update({at: found for at, key in keys.items() if (found := taken[key]) is not None})
+
+    def _follow_streams(self, tensors: list[Tensor]) -> None:
+        """A branch on a side stream may be joined only after the region, and must not be read half written."""
+        if self.waits_for_device:
+            devices.wait()
+        elif self.streams:
+            devices.follow(self.streams, tensors)
 
 
 def may_be_unfilled(_: int, tensor: Tensor) -> bool:

@@ -5,14 +5,19 @@ from __future__ import annotations
 import enum
 import functools
 import weakref
-from dataclasses import dataclass, field
-from typing import Any
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from rematch.recompute.frames import Stack
 from rematch.recompute.remedy import NO_REMEDY, Remedy
+from rematch.recompute.rounding import Rounding
 from rematch.recompute.witness import Witnesses
 from rematch.state.change import Label
 from rematch.state.watchlist import Watchlist
+
+_WHILE = 64  # calls
 
 
 class Habit(enum.Enum):
@@ -22,11 +27,11 @@ class Habit(enum.Enum):
 
     FORWARD_COMMUNICATES = enum.auto()
     RECOMPUTATION_COMMUNICATES = enum.auto()
+    EXCHANGES_UNSEEN = enum.auto()  # it may communicate without c10d, as DeepEP's kernels do
     RECOMPUTES_ALONE = enum.auto()  # its recomputation issues no collective, though its forward does
     RECOMPUTES_IN_FORWARD = enum.auto()
     UNPACKS_TWICE = enum.auto()
     REFILLS_CTX = enum.auto()  # it writes to a tensor that a Function keeps on `ctx`
-    ROUNDS_DIFFERENTLY = enum.auto()  # its passes differ by rounding, whatever is restored
     DECIDES_UNEVENLY = (
         enum.auto()
     )  # its passes match although they do not make the same decisions in the same order
@@ -34,6 +39,14 @@ class Habit(enum.Enum):
     READS_IDLE_MODULES = enum.auto()  # it depends on a module that it does not run
     GETS_OTHER_INPUTS = enum.auto()  # its engine's backward calls it with inputs that its forward never had
     UNCOVERED = enum.auto()  # rematch failed here, and leaves its calls to the engine
+
+
+class SideOutputs(NamedTuple):
+    """For a forward without grad: which of the tensors that leave it would have had a gradient."""
+
+    asked: tuple[frozenset[Label], bool]  # those tensors' patterns, and whether no input required grad
+    patterns: set[Label]
+    is_connected: Callable[[int], bool]  # for the top-level output at an index
 
 
 @dataclass(eq=False)
@@ -45,13 +58,30 @@ class Site:
     witnesses: Witnesses = field(default_factory=Witnesses)
     habits: set[Habit] = field(default_factory=set)
     remedy: Remedy = NO_REMEDY
+    rounding: Rounding | None = None
     input_noise: float = 0.0  # by how much a hook that stores its inputs has been seen to round them
     tried: set[Label] = field(default_factory=set)  # suspects with which a pass has been compared
     told: set[Label] = field(default_factory=set)  # repeated writes that have had their finding
     engine_owned: set[Label] = field(default_factory=set)  # places that its engine sets around a pass
+    checks_due: int = 0  # so many of its next calls are checked, since witnesses could miss what it does
+    modules_run: set[int] | None = None  # in its latest observed forward
+    steering: Counter[Label] = field(
+        default_factory=Counter
+    )  # how often each place was seen to steer its passes
+    unused: set[int] = field(
+        default_factory=set
+    )  # saved tensors that differed, and that backward did not take
+    side_outputs: SideOutputs | None = None
 
     def adopt(self, remedy: Remedy) -> None:
         self.remedy, self.watchlist.needed = remedy, remedy.patterns
+
+    def also_restore(self, patterns: set[Label]) -> None:
+        if not patterns <= self.remedy.patterns:
+            self.adopt(replace(self.remedy, patterns=self.remedy.patterns | patterns))
+
+    def check_for_a_while(self) -> None:
+        self.checks_due = _WHILE
 
 
 class Sites:

@@ -55,7 +55,7 @@ class Witnesses:
         scratch = self.scratch(forms)
         usable = [at for at in range(len(tensors)) if at not in scratch and is_usable(at)]
         self.has_zeros = bool(zeros)
-        return _ends(tensors, nodes, usable, {nodes[at] - 1 for at in zeros})
+        return _ends(tensors, nodes, usable, zeros)
 
     def remember(self, shape: int, chosen: list[int]) -> None:
         if len(self._chosen) >= _MOST_SHAPES:  # Routing can give every call another shape.
@@ -89,15 +89,20 @@ def types_of(forms: Sequence[Form]) -> Hashable:
 
 
 def _ends(
-    tensors: Sequence[Tensor], nodes: Sequence[int], usable: list[int], closed: Container[int]
+    tensors: Sequence[Tensor], nodes: Sequence[int], usable: list[int], zeros: Sequence[int]
 ) -> list[int]:
-    """`closed` numbers the nodes that let no difference through, since they multiply by zeros."""
+    def is_closed(node: Any, number: int) -> bool:
+        """Whether it multiplies by zeros, and so lets no difference through. A bias is saved first, and is added."""
+        factors = [at for at in zeros if nodes[at] - 1 == number]
+        return bool(factors) and not (factors == [nodes.index(number + 1)] and autograd.saves_bias(node))
+
     upstream: dict[int, Any] = {}  # the nodes, by their number, whose results reach a usable tensor
     results: set[tuple[int, int]] = set()  # those results: a node's number, and which of its outputs
     ends = []
     # Of what one op saves, its result comes first: that stands for the op's inputs.
     for at in sorted(usable, key=lambda at: (nodes[at], _number(tensors[at].grad_fn)), reverse=True):
-        tensor, saver = tensors[at], None if nodes[at] - 1 in closed else upstream.get(nodes[at] - 1)
+        tensor, saver = tensors[at], upstream.get(nodes[at] - 1)
+        saver = None if is_closed(saver, nodes[at] - 1) else saver
         # A hand-written backward may use a float that went into no result. But that may be padded with stale
         # bytes, which only a CPU's immediate comparison can still look into.
         is_aside = not tensor.requires_grad and tensor.is_floating_point() and tensor.is_cpu
@@ -111,7 +116,7 @@ def _ends(
                 results.add((number, output))
             if number >= nodes[0] - 1 and number not in upstream:
                 upstream[number] = node
-                todo += [] if number in closed or _may_cancel(node) else node.next_functions  # type: ignore[union-attr]
+                todo += [] if is_closed(node, number) or _may_cancel(node) else node.next_functions  # type: ignore[union-attr]
     return ends[::-1]
 
 

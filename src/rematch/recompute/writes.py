@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from rematch._support import signals
 from rematch._torch import autograd
 from rematch._torch.tensors import storage_id
 from rematch._torch.threadstate import Unobserved
@@ -84,6 +85,19 @@ def _protect(boxes: Sequence[Box], changes: Sequence[Change]) -> None:
             # Autograd keeps a weight itself, not its `.data`: without checkpointing, backward sees the swap.
             is_weight = live.requires_grad and (live.shape, live.stride()) == (box[0].shape, box[0].stride())
             box[0] = live if is_weight else box[0].clone()
+
+
+def holding_signals(action: Callable[[], object]) -> Callable[[], None]:
+    """For an action that puts state back later in this backward pass. No signal handler runs until it has."""
+    release = signals.hold(lambda: autograd.backward_id() >= 0)
+
+    def run() -> None:
+        try:
+            action()
+        finally:
+            release()
+
+    return run
 
 
 class Postponed:

@@ -95,6 +95,7 @@ class Finding:
     _key: str = field(default="", repr=False)  # equal for findings with one cause
     _rows: list[Row] = field(default_factory=list, repr=False)
     _is_side_effect: bool = field(default=False, repr=False)  # the two values are of one pass, not of both
+    _leave_name: str = field(default="", repr=False)  # for a repeat that `run` undoes: what `--leave` takes
 
     def __post_init__(self) -> None:
         self.cause = str(self.cause)
@@ -198,7 +199,12 @@ def at(finding: Finding) -> str:
 
 
 def render_repair(finding: Finding) -> str:
-    """The line that `rematch run` prints at exit for one cause."""
+    """The line that `rematch run` prints for one cause."""
+    if finding._leave_name:
+        return plain(
+            f"rematch: repaired [{finding.cause}] `{finding.subject}`{at(finding)}; its second update is undone from "
+            f"now on. If the script allows for that update, use `rematch run --leave {finding._leave_name}`"
+        )
     gradients = "unaffected" if finding._is_side_effect else finding.gradients
     earlier = _EARLIER_RUNS.get(gradients, "runs without rematch may be affected")
     return plain(f"rematch: repaired [{finding.cause}] `{finding.subject}`{at(finding)}; {earlier}")

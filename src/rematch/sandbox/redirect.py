@@ -203,7 +203,9 @@ class Redirect:
 
     def _folder(self, path: Any) -> Entry | None:
         """None if the stock function lists it rightly."""
-        entry = self.find(path_of(path) if isinstance(path, int) else "." if path is None else path)
+        if isinstance(path, int):
+            path = path_of(path) if stat.S_ISDIR(os.fstat(path).st_mode) else path
+        entry = self.find("." if path is None else path)
         return None if entry is None or entry.is_untouched else entry
 
     def _listdir(self, stock: Any, /, path: Any = None) -> Any:

@@ -39,7 +39,11 @@ class State:
     """
 
     def __init__(
-        self, watchlist: Watchlist, depth: Depth, own_streams: Sequence[streams.Stream] = ()
+        self,
+        watchlist: Watchlist,
+        depth: Depth,
+        own_streams: Sequence[streams.Stream] = (),
+        watches_device: bool = True,
     ) -> None:
         """Capture what surrounds every call. `add` captures what a search has found."""
         self.watchlist, self.depth, self.sighted = watchlist, depth, Sighting.NOTHING
@@ -52,7 +56,7 @@ class State:
         self.variables: dict[str, Path] = {}
         self._rarely_watched: list[Snapshot] = []
         self._streams = streams.Streams([])
-        self.parts: list[Snapshot] = [Dispatch(), Settings(), Modes()]
+        self.parts: list[Snapshot] = [Dispatch(), Settings(), Modes(watches_device)]
         self._context: ContextVariables | None = ContextVariables()
         if values.REGISTERED:
             self.parts.append(values.Values(values.REGISTERED))
@@ -193,6 +197,9 @@ class State:
         return any(one.is_output(path) for one in self.names) and not any(
             name in one.read for one in self.names
         )
+
+    def reads(self, name: object) -> bool:
+        return any(name in names.read for names in self.names)
 
     def assigns(self, name: object) -> bool:
         return any(name in one.assigned for one in self.names)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import enum
 import gc
-import signal
 import sys
 import threading
 import types
@@ -19,6 +18,7 @@ from typing import Any
 
 from torch import nn
 
+from rematch._support import signals
 from rematch._support.origin import Origin, of_file
 from rematch._torch import autograd, compiler
 from rematch._torch.modules import CALL_CODE, CHILDREN, children
@@ -166,6 +166,10 @@ def _learn_role(frame: FrameType) -> tuple[CodeType, _Role]:
         _roles.clear()
     if compiler.is_compiler(code):
         role = _Role.COMPILER
+    elif str(frame.f_globals.get("__name__")).startswith(
+        "namedtuple_"
+    ):  # a constructor that Python generated
+        role = _Role.IGNORED
     elif of_file(code.co_filename) is Origin.PLATFORM:
         is_method = (
             code.co_varnames[:1] == ("self",) and frame.f_globals.get("__package__") == "torch.nn.modules"
@@ -190,8 +194,7 @@ def _is_small(module: nn.Module) -> bool:
 
 def _is_aside(frame: FrameType | None) -> bool:
     """Whether this code runs for an import or for a signal, and so is no part of the region."""
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    functions = [getattr(one, "__func__", getattr(one, "func", one)) for one in handlers]
+    functions = [getattr(one, "__func__", getattr(one, "func", one)) for one in signals.handlers()]
     codes = {id(one.__code__) for one in functions if type(one) is types.FunctionType}
     while frame is not None:
         if id(frame.f_code) in codes or frame.f_code.co_filename.startswith("<frozen importlib"):

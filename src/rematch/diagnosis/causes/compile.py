@@ -9,14 +9,16 @@ from types import FrameType
 from typing import Any
 
 from rematch._torch import compiler
+from rematch._torch.tensors import follow
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.evidence import Evidence, region_name
 from rematch.diagnosis.describe.naming import tensor_name
 from rematch.diagnosis.experiments import Lab
 from rematch.diagnosis.lead import Explanation
-from rematch.engines.base import Redrawn, Reread
+from rematch.engines.base import Redrawn, Reread, Uncopied
 from rematch.recompute import frames
 from rematch.recompute.attempt import Attempt
+from rematch.recompute.fingerprint import Fingerprint, gap
 from rematch.recompute.frames import Line, Stack
 from rematch.recompute.saved import Saved, Saves
 from rematch.report.finding import Cause, Finding, Location
@@ -144,6 +146,15 @@ def reread(news: Reread) -> Finding:
         notes=["confirmed: it held other values when backward began than when the forward did"],
         _key=reread_key(news),
     )
+
+
+def overwritten(news: Uncopied, fetched: Iterator[Fingerprint | None]) -> Finding | None:
+    tensor = follow(news.tensor)
+    if not gap(next(fetched), next(fetched)) or tensor is None:
+        return None
+    finding = reread(Reread(tensor, news.places, news.caller, False))
+    finding.repaired_by_run = False
+    return finding
 
 
 def _with_setting(places: Sequence[Location], caller: Stack) -> list[Location]:

@@ -25,7 +25,7 @@ def overwritten_save(region: Region, at: int, lab: Callable[[], Lab]) -> Lead | 
     """Backward took a tensor that the region wrote after saving it. Autograd's own check is off in a checkpoint."""
     saves = region.recomputed or Saves()
     at_save, at_end = fingerprint.fetch([saves.early.get(at), saves.prints.get(at)])
-    if not fingerprint.distance(at_save, at_end):
+    if not fingerprint.gap(at_save, at_end):
         return None
     saved = (region.expected or saves)[at]
 
@@ -33,7 +33,7 @@ def overwritten_save(region: Region, at: int, lab: Callable[[], Lab]) -> Lead | 
         found = lab()
         trace = found.trace(region.site.remedy.conditions(found.changes))
         writers = [op for op in trace.ops if op.writes]
-        same_input = (op for op in writers if op.inputs[0] and not apart(op.inputs[:1], [at_save], 0.0))
+        same_input = (op for op in writers if op.inputs[0] and not apart(op.inputs[:1], [at_save]))
         return _overwritten_save(saved, next(same_input, next(iter(writers[::-1]), None)), region)
 
     return Lead("overwritten save", make)

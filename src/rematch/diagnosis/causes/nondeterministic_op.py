@@ -48,10 +48,21 @@ def kept_decisions(flip: Flip, where: locate.Whereabouts) -> str:
     )
 
 
+def passed_unexamined(where: locate.Whereabouts, size: float) -> str:
+    return (
+        f"let one call of `{where.name or 'a region'}` differ by {size:.0e} of its values, as rounding can; "
+        "they were read after backward, too late to look for the source [nondeterministic-op]"
+    )
+
+
 def varying(evidence: Evidence) -> Finding | None:
     """`evidence` has two recomputations from one state."""
     a, b = evidence.first or (None, None)
-    if not (a and b and a.constants == b.constants and a.inputs) or apart(a.inputs, b.inputs, evidence.limit):
+    if (
+        not (a and b and a.constants == b.constants and a.inputs)
+        or a.is_outside
+        or apart(a.inputs, b.inputs, evidence.limit)
+    ):
         return None
     return evidence.finding(
         Cause.NONDETERMINISTIC_OP,
@@ -66,13 +77,12 @@ def varying(evidence: Evidence) -> Finding | None:
 
 def rounding(lab: Lab, attempt: Attempt) -> Finding:
     evidence, block = Evidence(lab, attempt), region_name(lab.region)
-    headline = (
-        f"the two passes of `{block}` differ by rounding (about {attempt.difference.size:.0e} of the values)"
-    )
+    size, earned = max(gap.size for gap in attempt.difference.gaps.values()), lab.region.site.rounding
+    headline = f"the two passes of `{block}` differ by rounding (about {size:.0e} of the values)"
     fix = "none is needed; atomic adds and unordered sums do this"
     finding = evidence.finding(
         Cause.NONDETERMINISTIC_OP,
-        evidence.op_name() or block,
+        earned.source if earned else block,
         headline,
         fix,
         [],

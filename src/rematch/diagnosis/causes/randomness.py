@@ -12,11 +12,15 @@ from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.blame import Advice, Suspect
 from rematch.diagnosis.describe.evidence import Evidence, region_name, whereabouts
 from rematch.diagnosis.describe.naming import path_text
+from rematch.diagnosis.experiments import Lab
+from rematch.diagnosis.lead import Explanation
 from rematch.diagnosis.op_trace import OpTrace
+from rematch.recompute.attempt import Attempt
 from rematch.recompute.region import Region
 from rematch.report.finding import Cause, Finding
 from rematch.state.change import Path
-from rematch.state.kinds.streams import DEFAULT_GENERATOR, NOT_PRESERVED, TRACKER
+from rematch.state.kinds.streams import DEFAULT_GENERATOR, GPU_GENERATOR, NOT_PRESERVED, TRACKER
+from rematch.state.search.walk import Sighting
 
 _LIBRARY_DROPS_RNG = (
     "a library passes this: turn its checkpointing off and use the model's own "
@@ -35,6 +39,11 @@ def advise(suspect: Suspect, region: Region) -> Advice:
         return Advice(
             f"`{block}` draws from `{name}`, whose states this checkpoint does not rewind",
             "use the checkpoint function of the library that the tracker belongs to",
+        )
+    if name == GPU_GENERATOR:
+        return Advice(
+            f"`{block}` draws random numbers on a GPU that holds none of its inputs, and torch rewinds only those",
+            "move an input to that GPU before the checkpointed call",
         )
     if name != NOT_PRESERVED:
         return Advice(
@@ -69,6 +78,25 @@ def skipped_draw(
         [(locate.innermost(drawn), "drawn in the forward alone")],
         **fields,
     )
+
+
+def rnn_dropout(lab: Lab, failed: Attempt) -> Explanation | None:
+    """cuDNN keeps the state of an RNN's dropout to itself, so no experiment can put it back."""
+    if Sighting.RNN_DROPOUT not in lab.region.state.sighted or lab.is_on_cpu or lab.region.reseeds_rnns:
+        return None
+    block = region_name(lab.region)
+    finding = Evidence(lab, failed).finding(
+        Cause.RANDOMNESS,
+        "dropout inside a cuDNN RNN",
+        f"the RNN in `{block}` drops other elements when it is recomputed: cuDNN has a random state of its own",
+        "stack RNNs of one layer with `nn.Dropout` between them",
+        [],
+        repaired_by_run=True,
+        notes=[
+            "unconfirmed: rewinding torch's generator seeds cuDNN's state anew, which the forward did not"
+        ],
+    )
+    return Explanation(finding)
 
 
 def other_pieces(

@@ -32,7 +32,7 @@ from rematch.recompute.attempt import Attempt
 from rematch.recompute.call import Dialect, top_level
 from rematch.recompute.region import Region
 from rematch.recompute.remedy import Conditions
-from rematch.recompute.site import Habit
+from rematch.recompute.site import Habit, SideOutputs
 from rematch.report.finding import Cause, Finding, Gradients
 from rematch.state.change import Label, Path
 from rematch.state.kinds import detached
@@ -198,18 +198,29 @@ def _lost(scene: Scene, path: Path | None) -> Lead:
 def watch_as_written(region: Region, returned: Returned, writers: Writers, alarm: Alarm) -> None:
     """Set tripwires on what a forward without grad has just cut off from autograd."""
     args, output = returned.args, returned.output
-    scene, outputs, is_cut_off = Scene.of(region), top_level(output), lacks_input_with_grad(returned.inputs)
-    suspects = {key: pair for key, pair in leaving(region, args, output).items() if not pair[0].requires_grad}
-    if node := next((tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None), None):
+    outputs, is_cut_off = top_level(output), lacks_input_with_grad(returned.inputs)
+    is_flat = isinstance(output, Tensor) or (type(output) is tuple and len(outputs) == len(output))
+    leaves = {} if is_flat and not region.writes else leaving(region, args, output)
+    suspects = [(tensor, path) for tensor, path in leaves.values() if not tensor.requires_grad]
+    node = next((tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None), None)
+    if not (suspects or is_cut_off or node):
+        return
+    scene = Scene.of(region)
+    if node is not None:
         node.register_hook(partial(_watch_gradients, scene, alarm))
-        gradient_hooks.watch(region, node, lambda firings: alarm(Lead.of(fired_again(scene, firings))))
+        if region.checked:
+            gradient_hooks.watch(region, node, lambda firings: alarm(Lead.of(fired_again(scene, firings))))
     if not suspects and not is_cut_off:
         return
-    escaped, connected = _with_autograd(Lab(region, args, writers))
-    for key in suspects.keys() & escaped:
-        wire(suspects[key][0], partial(alarm, _lost(scene, suspects[key][1])))
+    # It takes one more pass to learn which of them would have had grad, so the site keeps the answer.
+    site, asked = region.site, (frozenset(path.pattern for _, path in suspects), is_cut_off)
+    if region.checked or site.side_outputs is None or site.side_outputs.asked != asked:
+        site.side_outputs = SideOutputs(asked, *_with_autograd(Lab(region, args, writers)))
+    for tensor, path in suspects:
+        if path.pattern in site.side_outputs.patterns:
+            wire(tensor, partial(alarm, _lost(scene, path)))
     for index, tensor in enumerate(outputs if is_cut_off else ()):
-        if tensor.is_floating_point() and not tensor.requires_grad and connected(index):
+        if tensor.is_floating_point() and not tensor.requires_grad and site.side_outputs.is_connected(index):
             wire(tensor, partial(alarm, _lost(scene, None)))
 
 
@@ -300,7 +311,7 @@ def _with_autograd(lab: Lab) -> tuple[set[Label], Callable[[int], bool]]:
     def inspecting(attempt: Attempt) -> Iterator[None]:
         yield
         found = leaving(region, lab.args, attempt.output)
-        escaped.update(key for key, (tensor, _) in found.items() if tensor.requires_grad)
+        escaped.update(path.pattern for tensor, path in found.values() if tensor.requires_grad)
         outputs.extend(tensor.requires_grad for tensor in top_level(attempt.output))
 
     lab.discard(lab.attempt(Conditions(lab.recurring()), None, inspecting))

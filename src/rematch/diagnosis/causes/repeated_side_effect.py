@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from rematch.diagnosis.causes import randomness
+from rematch.diagnosis.compensation import leave_name
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.blame import calls_torchs, key_of, once, suspect_at, two_values
 from rematch.diagnosis.describe.evidence import region_name, whereabouts, with_engines_line
@@ -22,7 +23,7 @@ def repeated(region: Region, change: Change, line: Line | None) -> Finding:
     finding = _finding(
         region, change, line, f"the recomputation of `{block}` changes `{path_text(path)}` a second time"
     )
-    finding.repaired_by_run = change.restore is not None
+    finding.repaired_by_run, finding._leave_name = change.restore is not None, leave_name(path)
     if path.aspect is Aspect.STREAM:
         advice = randomness.advise(
             suspect_at(region, path)._replace(name=finding.subject, block=block), region
@@ -39,6 +40,10 @@ def repeated(region: Region, change: Change, line: Line | None) -> Finding:
     if change.restore is None:
         finding.notes.append(NOT_COPIED)
     return finding
+
+
+def allowed_for(path: Path, reason: str) -> str:
+    return f"let the recomputation change `{path_text(path)}` a second time, since {reason} [repeated-side-effect]"
 
 
 def overwritten(region: Region, change: Change, line: Line | None, is_put_back: bool) -> Finding:

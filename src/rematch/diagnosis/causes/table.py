@@ -67,6 +67,7 @@ def without_state(lab: Lab, failed: Attempt) -> Explanation:
         mutated_saved_result.stale_on_ctx,
         _unrestorable,
         parameter_swap.written_through_data,
+        randomness.rnn_dropout,
     )
     for check in checks:
         if (explanation := check(lab, failed)) is not None:

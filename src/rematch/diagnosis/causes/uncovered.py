@@ -7,11 +7,13 @@ import traceback
 from contextlib import suppress
 
 from rematch.diagnosis.describe import locate
-from rematch.diagnosis.describe.evidence import first_line, whereabouts
+from rematch.diagnosis.describe.evidence import first_line, region_name, whereabouts
+from rematch.diagnosis.describe.naming import path_text
 from rematch.engines.base import Unchecked
 from rematch.recompute import frames
 from rematch.recompute.region import Region
 from rematch.report.finding import Cause, Finding
+from rematch.state.change import Change
 
 
 def own_fault(region: Region | None, error: Exception) -> Finding:
@@ -34,6 +36,13 @@ def own_fault(region: Region | None, error: Exception) -> Finding:
         locations=places,
         notes=[f"rematch raised {first_line(error)}{raised}"],
         _key=f"uncovered {type(error).__name__}{raised}",
+    )
+
+
+def uncopied(region: Region, change: Change) -> str:
+    return (
+        f"not covered: `{path_text(change.path)}` changed before one recomputation of `{region_name(region)}`, whose "
+        "witnesses matched; rematch had no copy to compare the rest with, and checks the next calls in full"
     )
 
 

@@ -55,9 +55,11 @@ class Evidence:
     again: OpTrace = field(default_factory=OpTrace)
 
     def __post_init__(self) -> None:
-        is_slight = self.failed.difference.level is Level.ROUNDING
-        self.limit = 0.0 if is_slight else self.lab.region.rounding()()
-        self.pairs = align(self.forward.ops, self.again.ops, self.limit)
+        # Rounding upstream must not hide where a large difference starts.
+        for limit in self.lab.region.kernel_rounding()(), 0.0:
+            self.limit, self.pairs = limit, align(self.forward.ops, self.again.ops, limit)
+            if any(differs for _, _, differs in self.pairs):
+                break
         differing = [(a, b) for a, b, differs in self.pairs if differs]
         # A transposed weight differs before the product that uses it, but the user wrote only the product.
         computing = (
@@ -96,6 +98,11 @@ class Evidence:
         level, count = self.failed.difference.level, len(self.lab.expected)
         if self.failed.error is not None:
             return "raises", f"the recomputation raises {first_line(self.failed.error)}"
+        if level <= Level.ROUNDING:
+            return (
+                "wrong",
+                "the results agree, but backward runs through other values, and PyTorch compares none",
+            )
         if (kept := self.failed.difference.on_ctx) is not None:
             return (
                 "wrong",

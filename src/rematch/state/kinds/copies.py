@@ -15,7 +15,6 @@ SMALL = 1 << 16  # bytes; a tensor up to this size costs next to nothing to hold
 LARGEST_GUESS = 1 << 20  # no larger tensor is copied before it has been seen to change
 _RELEASED = "_rematch_released"
 _SHARE = 50  # An allowance that grows may take one part in this many of an accelerator's memory in use.
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Allowance:
@@ -99,15 +98,5 @@ def holds(copy: Held, tensor: Tensor) -> bool:
     if a.shape != b.shape or a.dtype != b.dtype or a.device != b.device:
         return False
     if copy.bits is None:
-        copy.bits = _bits(b)
-    return torch.equal(_bits(a), copy.bits)
-
-
-def _bits(tensor: Tensor) -> Tensor:
-    """As floats, NaN would differ from itself."""
-    dtype = tensor.dtype
-    if dtype.is_complex:
-        return _bits(torch.view_as_real(tensor.resolve_conj()))
-    if not dtype.is_floating_point:
-        return tensor
-    return (tensor.resolve_neg() if tensor.is_neg() else tensor).view(_INTEGERS[dtype.itemsize])
+        copy.bits = internals.bits(b)
+    return torch.equal(internals.bits(a), copy.bits)

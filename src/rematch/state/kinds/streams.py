@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -117,15 +117,24 @@ def global_streams() -> list[Stream]:
 
 
 NOT_PRESERVED, DEFAULT_GENERATOR = "preserve_rng_state=False", "torch's default generator"
+GPU_GENERATOR = "the GPU's default generator"
 TRACKER = "get_cuda_rng_tracker()"
 
 
-def torch_streams(preserved: bool, is_torchs: bool, has_device_argument: Callable[[], bool]) -> list[Stream]:
-    """Default generators that torch would not replay. It finds a GPU's only through a positional tensor."""
+def torch_streams(
+    preserved: bool, is_torchs: bool, args: Sequence[Any], in_use: set[int] | None
+) -> list[Stream]:
+    """Default generators that torch would not replay. It rewinds only the GPUs that hold a positional tensor.
+
+    `in_use` has the GPUs of the region's weights, or is None for all. With `device_map="auto"`, accelerate moves
+    the inputs to a layer's GPU inside the checkpoint.
+    """
     sources = [] if preserved else [torch.default_generator]
-    if (generator := devices.default_generator()) is not None and not (preserved and has_device_argument()):
-        sources.append(generator)
-    name = "the GPU's default generator" if preserved else NOT_PRESERVED if is_torchs else DEFAULT_GENERATOR
+    if generators := devices.default_generators():
+        given = {arg.get_device() for arg in args if isinstance(arg, torch.Tensor)}
+        wanted = set(range(len(generators))) if in_use is None else in_use | given | {devices.current_index()}
+        sources += [generators[at] for at in sorted(wanted - given if preserved else wanted) if at >= 0]
+    name = GPU_GENERATOR if preserved else NOT_PRESERVED if is_torchs else DEFAULT_GENERATOR
     return [stream(source, Path(Root.OUTER, name)) for source in sources]
 
 

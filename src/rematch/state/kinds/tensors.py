@@ -38,6 +38,7 @@ class TensorIndex:
         self.allowances: dict[int, Allowance | None] = {}  # for those that may be copied: None if too large
         self.small: list[int] = []
         self.small_bytes = 0
+        self.devices: set[int] = set()  # the accelerators that hold them, by index
         self.movable: list[int] = []  # their storage is worth keeping, in case `.data` is replaced
         self.pointers: list[int] | None = None
         self.storages: dict[int, Held] = {}  # reused while `pointers` are unchanged
@@ -51,6 +52,7 @@ class TensorIndex:
         if not internals.is_dense(tensor):
             return
         self.dense.append(tensor)
+        self.devices.add(tensor.get_device())
         self.dense_at.append(at)
         size, is_argument = without_repeats(tensor).nbytes, path.root is Root.ARGUMENT
         if size and not tensor.untyped_storage().nbytes():
@@ -100,6 +102,7 @@ class Tensors:
                     index.storages[at] = kept
         self.storages = index.storages
         self.copies: dict[int, Held] = {}
+        self.rewound: set[int] = set()
         self.compared = index.compared(depth, watchlist) if index.allowances else set()
         for at, allowance in index.allowances.items():
             if watchlist.needed and index.paths[at].pattern in watchlist.needed:
@@ -155,8 +158,9 @@ class Tensors:
         return present
 
     def distrust(self, tensors: Container[int]) -> None:
-        """These get an earlier version back, so a write may bring them to the one that this snapshot has."""
-        self.compared.update(at for at in self.copies if id(self.index.all[at]) in tensors)
+        """Restoring rewinds these version counters, so an equal version no longer proves equal contents."""
+        self.rewound |= {at for at in self.copies if id(self.index.all[at]) in tensors} - self.compared
+        self.compared |= self.rewound
 
     def _differs(self, at: int) -> bool:
         tensor = self.index.all[at]
@@ -177,7 +181,7 @@ class Tensors:
         kept = source or (None if is_written else storage)
         restore = None if kept is None else partial(_rewrite, tensor, storage, source, version)
         then = Unkept(version) if kept is None else kept.tensor
-        peek = partial(internals.version, tensor)
+        peek, unannounced = partial(internals.version, tensor), unannounced and at not in self.rewound
         return Change(path, then, tensor, restore, id(tensor), peek, in_tensor=True, unannounced=unannounced)
 
 

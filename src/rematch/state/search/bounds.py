@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rematch._support.origin import is_platform_module
+from rematch._support.origin import is_platform_module, is_users_module
 
 MOST_OBJECTS = 200_000
 MOST_ITEMS = 4096  # in one container
@@ -41,6 +41,7 @@ _PLAIN_BASES = {
         "ContextDecorator",
         "UserDict",
         "UserList",
+        "ChainMap",
         "TorchFunctionMode",
         "TorchDispatchMode",
     ),
@@ -62,7 +63,8 @@ def exclude(value: Any) -> None:
 
 
 def is_driver(module: object) -> bool:
-    return isinstance(module, str) and f"{module}.".startswith(_DRIVERS)
+    """A user's own `datasets.py` or `kernels.py` is none."""
+    return isinstance(module, str) and f"{module}.".startswith(_DRIVERS) and not is_users_module(module)
 
 
 def is_opaque(kind: type) -> bool:

@@ -136,6 +136,10 @@ class Reach(Walk):
             new |= {ANY_NAME}
         if by_user and not used.names.isdisjoint(("register_hook", "register_prehook")):
             self.sighted |= Sighting.GRADIENT_HOOK
+        if not used.names.isdisjoint(
+            ("wait_stream", "wait_event")
+        ):  # A side stream starts by waiting for another.
+            self.sighted |= Sighting.SIDE_STREAM
         if not _CONVOLUTIONS.isdisjoint((*used.names, *used.globals)):
             self.sighted |= Sighting.CONVOLUTION
         self.names.add(used)
@@ -240,6 +244,8 @@ class Reach(Walk):
             self.sighted |= Sighting.FSDP
         if internals.convolves(value):
             self.sighted |= Sighting.CONVOLUTION
+        if internals.drops_inside_rnn(value):
+            self.sighted |= Sighting.RNN_DROPOUT
         has_hooks = any(attributes.get(name) for name in internals.HOOKS)
         for name in internals.HOOKS + internals.HOOK_OPTIONS * has_hooks:
             self._hooks(attributes.get(name, {}), path, name.strip("_").replace("_", " "))

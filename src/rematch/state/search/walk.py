@@ -10,13 +10,14 @@ import sys
 import threading
 import types
 import weakref
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Container, Hashable
 from typing import Any
 
 from torch import Tensor, nn
 
 from rematch._support.origin import Origin, is_platform_module, of_file
+from rematch._torch import distributed
 from rematch._torch import modules as module_internals
 from rematch._torch.tensors import is_dense, is_sharded, is_weight, is_zero3
 from rematch._torch.threadstate import Unobserved
@@ -66,6 +67,9 @@ class Sighting(enum.Flag):
     GRAD_MODE = enum.auto()  # the user's code asks whether gradients are on
     GRADIENT_HOOK = enum.auto()  # the user's code registers one
     CONVOLUTION = enum.auto()
+    RNN_DROPOUT = enum.auto()
+    SIDE_STREAM = enum.auto()  # the program's code waits for a stream
+    PROCESS_GROUP = enum.auto()
     TOO_MUCH = enum.auto()  # the walk ended at one of its bounds
 
 
@@ -200,6 +204,10 @@ class Walk(abc.ABC):
 
     def instance(self, value: Any, path: Path) -> None:
         self.attributes(value, path)
+        # The standard library's methods read these attributes, and its code is not searched for names.
+        for name in ("data", "maps") if isinstance(value, UserDict | UserList | ChainMap) else ():
+            if name in (attributes := attributes_of(value)):
+                self.entry(attributes, name, path.attribute(name))
 
     def tensor(self, value: Tensor, path: Path) -> None:
         if not is_sharded(value):
@@ -219,6 +227,8 @@ class Walk(abc.ABC):
         if module_internals.is_scripted(type(value)):
             self.scripts.append(value)
         self.push(module_internals.python_behind(value), path)
+        if distributed.is_group(value):
+            self.sighted |= Sighting.PROCESS_GROUP
         if bounds.is_consumable(type(value)):
             self.consumables.append((type(value).__name__, path))
 

@@ -1,0 +1,53 @@
+"""How far a site's passes may differ by rounding. A site starts with none: its passes must have equal bits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from rematch._torch import devices
+from rematch.recompute.fingerprint import Gap
+
+# The relative distance that another algorithm for the same product or sum can give, by the coarsest float in use.
+# It excuses nothing by itself: `diagnosis/sources.py` must also find an op that could be the cause.
+_OF_A_KERNEL = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3}
+_OF_THE_COARSEST = 2e-2
+MARGIN = 8  # times the distance that was measured
+_LEAST_SHARE = 0.01
+
+
+def of_a_kernel(dtypes: Iterable[torch.dtype], convolves: bool) -> float:
+    floats = (dtype.to_real() if dtype.is_complex else dtype for dtype in dtypes if is_float(dtype))
+    by_dtype = max((_OF_A_KERNEL.get(dtype, _OF_THE_COARSEST) for dtype in floats), default=1e-4)
+    return max(by_dtype, devices.float32_rounding(convolves))
+
+
+def is_float(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """What a site has earned, by showing a source of rounding and how far that reaches."""
+
+    source: str  # the op, or whatever else rounds differently
+    first: int = 0  # the saved tensors before this one lie upstream of the source, and must be equal
+    size: float = 0.0  # as in `Gap`
+    depth: float = 0.0
+    share: float = _LEAST_SHARE  # of a mask or of indices that follow the floats' last bits
+
+    def allows(self, at: int, dtype: torch.dtype, gap: Gap) -> bool:
+        if at < self.first:
+            return False
+        if not is_float(dtype):
+            return gap.share <= self.share
+        last_place = torch.finfo(dtype).eps
+        return gap.size <= max(self.size, last_place) and gap.depth <= max(self.depth, 2 * last_place)
+
+    def widened(self, other: Rounding | None) -> Rounding:
+        if other is None:
+            return self
+        sizes = (max(self.size, other.size), max(self.depth, other.depth), max(self.share, other.share))
+        return Rounding(self.source, min(self.first, other.first), *sizes)
