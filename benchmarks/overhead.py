@@ -1,6 +1,6 @@
 """What `rematch run` and `rematch explain` cost, beside stock checkpointing, on a transformers Llama.
 
-python benchmarks/overhead.py [--device cuda] [--only time memory depth drift scale routing engines]
+python benchmarks/overhead.py [--device cuda] [--only time functions batch-norm memory ...]
 python benchmarks/overhead.py --only launches   # on the simulated accelerator, which needs a process of its own
 """
 
@@ -26,7 +26,7 @@ from rematch.policies import active
 SAMPLING_PERIOD = 100  # At the default rate each region is checked in full once in this many calls.
 
 
-def trainer(width, batch, length, device, layers=6, engine=None, waits=True):
+def llama(width, layers, device):
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=256,
@@ -38,6 +38,11 @@ def trainer(width, batch, length, device, layers=6, engine=None, waits=True):
     )
     model = LlamaForCausalLM(config).to(device).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model
+
+
+def trainer(width, batch, length, device, layers=6, engine=None, waits=True):
+    model = llama(width, layers, device)
     if engine is not None:
         model._set_gradient_checkpointing(True, engine)
     tokens = torch.randint(256, (batch, length), device=device)
@@ -65,7 +70,7 @@ def at_rate(rate):
 
 
 def past_first_calls(step):
-    under(rematch.enabled, step, 3)()
+    under(rematch.enabled, step, 4)()
     return step
 
 
@@ -103,10 +108,53 @@ def step_time(device):
 
 def sampled(step):
     """At the default rate: a step that is checked in full, weighed against 99 that have witnesses."""
-    result = paired(step, {"witnessed": at_rate(0), "in full": at_rate(1)}, 21, 1)
+    result = paired(step, {"witnessed": at_rate(0), "in full": at_rate(1)}, 21, 1, warm_up=2)
     witnessed, in_full = result["witnessed"][0], result["in full"][0]
     mean = witnessed + (in_full - witnessed) / SAMPLING_PERIOD
     return f"{mean:.3f}x ({witnessed:.3f}x with witnesses, {in_full:.3f}x in full)"
+
+
+def functions(device):
+    """How much of rematch one settled call of a Llama layer runs, comprehensions and generated methods included."""
+    model, codes, home = llama(32, 1, device).model, set(), os.path.dirname(rematch.__file__)
+    hidden, positions = (
+        torch.randn(1, 8, 32, device=device, requires_grad=True),
+        torch.arange(8, device=device)[None],
+    )
+
+    def step():
+        rotary = model.rotary_emb(hidden, positions)
+        model.layers[0](hidden, position_embeddings=rotary, position_ids=positions).sum().backward()
+
+    def on_event(frame, event, _):
+        if event == "call" and str(frame.f_globals.get("__name__")).startswith("rematch."):
+            codes.add(frame.f_code)
+
+    with rematch.enabled(check_rate=0):
+        for _ in range(5):
+            step()
+        gc.disable()  # The collector calls back into rematch, whatever runs.
+        sys.setprofile(on_event)
+        step()
+        sys.setprofile(None)
+        gc.enable()
+    files = {code.co_filename for code in codes if code.co_filename.startswith(home)}
+    print(f"a settled call of a Llama layer runs {len(codes)} of rematch's functions, in {len(files)} files")
+    return codes
+
+
+def batch_norm(device):
+    blocks = [torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.BatchNorm1d(256)) for _ in range(48)]
+    model, batch = torch.nn.ModuleList(blocks).to(device), torch.randn(256, 256, device=device)
+
+    def step():
+        x = batch
+        for block in model:
+            x = checkpoint(block, x, use_reentrant=False)
+        x.square().mean().backward()
+        model.zero_grad()
+
+    print(f"step time, 48 regions of a linear layer and a BatchNorm: run {sampled(past_first_calls(step))}")
 
 
 def memory(device):
@@ -300,7 +348,8 @@ def launches(_):
 
 
 def main():
-    parts = {"time": step_time, "memory": memory, "depth": depth, "drift": drift, "scale": scale}
+    parts = {"time": step_time, "functions": functions, "batch-norm": batch_norm}
+    parts |= {"memory": memory, "depth": depth, "drift": drift, "scale": scale}
     parts |= {"routing": routing, "engines": engines, "launches": launches}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import simulated
+from rematch import api
 from rematch._support.session import DEFAULT_CHECK_RATE
-from rematch.policies import call_site
 from rematch.policies.notices import Notices, own_faults
-from rematch.policies.repair import Repair
+from rematch.policies.short_path import Run
 
 pytest.register_assert_rewrite("trials")
 
@@ -18,7 +18,7 @@ pytest.register_assert_rewrite("trials")
 def notices():
     """Each test starts with nothing learned, and the lines meant for exit go to its own captured output."""
     notices = Notices()
-    call_site.adopt(Repair(DEFAULT_CHECK_RATE, notices))
+    api.adopt(Run(DEFAULT_CHECK_RATE, notices))
     yield notices
     notices.flush()
     faults = [own_faults.pop() for _ in range(len(own_faults))]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rematch.api import (
         assert_consistent,
+        checkpoint,
         disable,
         enable,
         enabled,
@@ -16,8 +17,8 @@ if TYPE_CHECKING:
         explain,
         register_state,
     )
-    from rematch.planner import Plan, plan
-    from rematch.policies.call_site import checkpoint
+    from rematch.planner.entry import plan
+    from rematch.planner.result import Plan, unpickle_plan
     from rematch.recompute.region import is_recomputing
     from rematch.report.finding import Finding, RecomputationError
     from rematch.report.summary import Report
@@ -39,16 +40,17 @@ __all__ = [
     "is_recomputing",
     "plan",
     "register_state",
+    "unpickle_plan",
 ]
 
 _HOMES = {
     "Finding": "report.finding",
-    "Plan": "planner",
+    "Plan": "planner.result",
     "RecomputationError": "report.finding",
     "Report": "report.summary",
-    "checkpoint": "policies.call_site",
     "is_recomputing": "recompute.region",
-    "plan": "planner",
+    "plan": "planner.entry",
+    "unpickle_plan": "planner.result",
 }
 
 

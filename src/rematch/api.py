@@ -7,9 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
+import torch.utils.checkpoint
+
 from rematch._support.session import DEFAULT_CHECK_RATE, checked_rate
-from rematch.policies import call_site
+from rematch._torch import compiler
+from rematch.policies import active
 from rematch.policies.diagnose import Diagnose
+from rematch.policies.notices import Notices
+from rematch.policies.short_path import Run
 from rematch.report.summary import Report
 from rematch.state.change import Path, Root
 from rematch.state.kinds import values
@@ -19,6 +24,24 @@ T = TypeVar("T")
 
 _lock = threading.RLock()
 _enabled: ExitStack | None = None
+_shared = Run(DEFAULT_CHECK_RATE, Notices())  # behind `enable`, `enabled` and `checkpoint`
+
+
+def adopt(policy: Run) -> None:
+    """Let the `rematch run` command's settings serve the public functions too."""
+    global _shared
+    _shared = policy
+
+
+def checkpoint(
+    function: Callable[..., T], *args: Any, use_reentrant: bool | None = False, **kwargs: Any
+) -> T:
+    """`torch.utils.checkpoint.checkpoint`, with this call and those inside it kept consistent."""
+    stock: Callable[..., T] = torch.utils.checkpoint.checkpoint
+    if compiler.is_dynamo_tracing():
+        return stock(function, *args, use_reentrant=use_reentrant, **kwargs)
+    with active.using((active.current() or _shared).repairer):
+        return stock(function, *args, use_reentrant=use_reentrant, **kwargs)
 
 
 def enable(*, check_rate: float | None = None) -> None:
@@ -29,10 +52,10 @@ def enable(*, check_rate: float | None = None) -> None:
     global _enabled
     with _lock:
         if check_rate is not None:
-            call_site.shared.sampler.rate = checked_rate(check_rate)
+            _shared.check_rate = checked_rate(check_rate)
         if _enabled is None:
             with ExitStack() as undo:
-                call_site.shared.install(undo)
+                _shared.install(undo)
                 _enabled = undo.pop_all()
 
 
@@ -44,7 +67,7 @@ def disable() -> None:
             _enabled.close()
             _enabled = None
             cache.forget()
-            call_site.shared.sampler.rate = DEFAULT_CHECK_RATE
+            _shared.check_rate = DEFAULT_CHECK_RATE
 
 
 @contextmanager
@@ -52,9 +75,9 @@ def enabled(*, check_rate: float | None = None) -> Iterator[None]:
     """`enable` for the length of a `with` block."""
     with ExitStack() as undo:
         if check_rate is not None:
-            undo.callback(setattr, call_site.shared.sampler, "rate", call_site.shared.sampler.rate)
-            call_site.shared.sampler.rate = checked_rate(check_rate)
-        call_site.shared.install(undo)
+            undo.callback(setattr, _shared, "check_rate", _shared.check_rate)
+            _shared.check_rate = checked_rate(check_rate)
+        _shared.install(undo)
         yield
 
 

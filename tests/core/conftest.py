@@ -4,6 +4,7 @@ import pytest
 
 import rematch
 from rematch.policies import active
+from rematch.recompute.region import running
 from simulated.placement import placed_on
 
 
@@ -25,3 +26,4 @@ def torch_is_left_unpatched():
     left = active.current()
     rematch.disable()
     assert left is None
+    assert not running.signal_holds

@@ -76,7 +76,7 @@ def test_a_cache_that_the_forward_extends_grows_once():
 
     finding = trial(job).assert_repaired("cached", "mutated-argument", "cache")
     assert source_of(finding, "by the forward itself") == "cache.append(x)"
-    assert "use_cache=False" in finding.fix
+    assert "a copy of `cache`" in finding.fix  # This is no model that has a `use_cache`.
 
 
 def test_an_input_that_the_first_op_overwrites():

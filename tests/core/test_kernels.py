@@ -9,8 +9,8 @@ from torch import nn
 
 import rematch
 from core.parts import WIDTH, Block, Scale, batch, call, needs_torch, stack, stack_job, through
+from rematch import api
 from rematch.diagnosis.experiments import Lab
-from rematch.policies import call_site
 from trials import faults, heard, reference, train, trial
 
 
@@ -109,7 +109,7 @@ def test_the_replicas_of_data_parallel_are_one_site():
     with rematch.enabled(check_rate=0):
         for _ in range(10):
             call(True, replicate(model), batch()).sum().backward()
-        assert [(one.calls, one.checks) for one in call_site.shared.sampler._schedules.values()] == [(10, 2)]
+        assert [(one.calls, one.checks) for one, _ in api._shared.sites._known.values()] == [(10, 2)]
 
 
 @pytest.mark.parametrize("allow_tf32", [True, False])

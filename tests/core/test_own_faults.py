@@ -15,7 +15,7 @@ from rematch.state import capture, observer
 from trials import faults, heard, outcome, reference, small_heap, train, unequal
 
 STAGES = {
-    "finding the site": (regions.Regions, "find"),
+    "finding the site": (regions.RegionPolicy, "find"),
     "search": (regions, "_search"),
     "capture": (capture.State, "add"),
     "observing": (observer.Observation, "entered"),
@@ -24,10 +24,10 @@ STAGES = {
     "fingerprint": (fingerprint, "take"),
     "before the recomputation": (examiner.Examiner, "lab"),
     "after the recomputation": (saved.Recorder, "of_recomputation"),
-    "judging side effects": (side_effects.Judge, "settle"),
-    "taking a write back": (side_effects.Judge, "_by_values"),
-    "conversion": (conversion.Converter, "_must_stay"),
-    "revoking a conversion": (conversion.Converter, "revokes"),
+    "judging side effects": (side_effects.WriteJudge, "settle"),
+    "taking a write back": (side_effects.WriteJudge, "_by_values"),
+    "conversion": (conversion, "_must_stay"),
+    "revoking a conversion": (conversion, "revokes"),
 }
 CONVERSION = ("conversion", "revoking a conversion")
 CASES = [

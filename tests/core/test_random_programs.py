@@ -64,6 +64,8 @@ MEASURED = {
 @pytest.mark.parametrize("name", MEASURED)
 @small_heap()
 def test_peak_memory(name):
+    import torch._dynamo  # noqa: F401  An experiment would import it, which leaves its frames to the collector.
+
     from harness import peak_bytes
 
     # A checked call holds its region's activations to the forward's end, and an experiment a second working set.

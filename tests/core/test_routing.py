@@ -1,6 +1,7 @@
 """Near ties that a kernel's last bits take another way in the recomputation."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -183,7 +184,7 @@ def test_a_few_flipped_indices_do_not_pass_as_rounding(monkeypatch):
 
 
 def test_a_tape_keeps_to_its_cap():
-    tape = decisions.DecisionTape(lambda: [torch.empty(1 << 20)])
+    tape = decisions.DecisionTape(SimpleNamespace(args=[torch.empty(1 << 20)], kwargs={}))
     cap = (1 << 20) // decisions.INPUT_ELEMENTS_PER_BYTE
     assert [tape.takes(size) for size in (cap // 2 + 1, cap // 2, cap // 2, 1)] == [False, True, True, False]
 

@@ -11,7 +11,7 @@ import rematch
 import simulated
 from core.home_made import Plain
 from core.parts import BOTH_MODES, WIDTH, Block, batch, call, stack, stack_job, through
-from rematch.policies import call_site
+from rematch import api
 from trials import heard, train, trial
 
 
@@ -67,12 +67,12 @@ def test_a_captured_optimizer_step_reads_nothing_and_its_replays_leave_nothing_u
             through(model, True).backward()
             optimizer.step()
         through(model, True).backward()
-        assert len(call_site.shared._ledger) > 0
+        assert len(api._shared.ledger.unread) > 0
         with simulated.capturing():
             optimizer.step()
         for _ in range(3):  # A replay of the step runs no hook.
             through(model, True).backward()
-        assert len(call_site.shared._ledger) == 0
+        assert len(api._shared.ledger.unread) == 0
 
 
 @pytest.mark.accelerator

@@ -1,4 +1,6 @@
-"""What release 0.1.0 (commit 1cf5fe3) offered and wrote. files/ holds it, and is never brought up to date.
+"""What the releases wrote: commit 1cf5fe3 in files/, and later ones in its folders. They are never written again.
+
+`surface.json` lists what the manual has shown.
 
 To pin a release, run this with the path of its checkout. It writes with that checkout's code:
 

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from forked import NO_PLOT, RECIPE, Job
 
@@ -13,6 +14,7 @@ from processes import ROOT, python
 from release.pinned import DOCUMENTS, FILES, SPECK, TRAINING, WORDS, write_corpus
 
 DATA = FILES / "train_0000000000.bin"
+RELEASES = pytest.mark.parametrize("release", [FILES, FILES / "89cb040"], ids=["1cf5fe3", "89cb040"])
 PROSE = {"headline", "notes", "fix", "label"}  # These may be reworded.
 
 
@@ -26,11 +28,12 @@ def assert_same_fields(now, released, fields):
             assert now[name] == released[name], name
 
 
-def test_the_same_script_gives_the_same_report(tmp_path):
+@RELEASES
+def test_the_same_script_gives_the_same_report(release, tmp_path):
     shutil.copy(FILES / "train.py", tmp_path)
     done = python("-m", "rematch", "explain", "--json", "report.json", "train.py", cwd=tmp_path)
     assert done.returncode == 1, done.stdout
-    now, released = (json.loads((folder / "report.json").read_text()) for folder in (tmp_path, FILES))
+    now, released = (json.loads((folder / "report.json").read_text()) for folder in (tmp_path, release))
     fields = json.loads((FILES / "surface.json").read_text())["fields"]
     assert_same_fields(now, released, fields["report"])
     [new], [old] = now["findings"], released["findings"]
@@ -60,13 +63,14 @@ def test_a_save_gives_its_tensors():
     )
 
 
-def test_a_save_resumes_and_arrives_where_the_release_did(tmp_path):
-    options = "--resume", FILES / "step-00000002.pth", "--train_data_dir", FILES, "--out_dir", tmp_path
+@RELEASES
+def test_a_save_resumes_and_arrives_where_the_release_did(release, tmp_path):
+    options = "--resume", release / "step-00000002.pth", "--train_data_dir", FILES, "--out_dir", tmp_path
     done = Job(RECIPE, *TRAINING, *options, before=NO_PLOT + SPECK).finish()
     assert done.returncode == 0, done.stdout
     assert "at step 2, sample 8" in done.stdout and "note:" not in done.stdout
     now, released = (
-        torch.load(folder / "step-00000004.pth", weights_only=True) for folder in (tmp_path, FILES)
+        torch.load(folder / "step-00000004.pth", weights_only=True) for folder in (tmp_path, release)
     )
     for name, value in released.items():
         if name in ("model", "optimizer"):

@@ -1,4 +1,4 @@
-"""Every name, argument, flag and cause id that was released is still offered. There may be more."""
+"""Every name, argument, flag and cause id that a released manual showed is still offered. There may be more."""
 
 import json
 import pkgutil
@@ -6,7 +6,6 @@ import pkgutil
 import pytest
 from forked import Job
 
-import rematch
 from processes import ROOT, python
 from release.pinned import COMMANDS, FILES, TOOLS, arguments, causes, describe, flags
 
@@ -17,8 +16,6 @@ def assert_takes_the_same_calls(now, released):
     by_name = {argument["name"]: argument for argument in now}
     for position, old in enumerate(released):
         new = by_name.pop(old["name"], {})
-        if old["name"] == "headroom":  # Its default now depends on the strategy.
-            old = {key: value for key, value in old.items() if key != "default"}
         assert old.items() <= new.items()  # An argument that was required may gain a default.
         if old["kind"].startswith("POSITIONAL"):
             assert now[position] is new, f"{old['name']} has moved"
@@ -31,16 +28,12 @@ def test_a_public_name(name):
     assert attribute in pkgutil.resolve_name(module).__all__
     value = getattr(pkgutil.resolve_name(module), attribute)
     now, released = describe(value), RELEASED["names"][name]
-    assert_takes_the_same_calls(now["arguments"], released["arguments"])
+    if "arguments" in released:
+        assert_takes_the_same_calls(now["arguments"], released["arguments"])
     for part in ("bases", "attributes"):
         assert set(released.get(part, [])) <= set(now.get(part, []))
     for method, taken in released.get("methods", {}).items():
         assert_takes_the_same_calls(arguments(getattr(value, method)), taken)
-
-
-def test_the_error_carries_its_finding():
-    finding = rematch.Finding("unknown", "subject", "headline", "fix")
-    assert rematch.RecomputationError(finding).finding is finding
 
 
 @pytest.mark.parametrize("command", [*COMMANDS, *TOOLS])

@@ -21,7 +21,7 @@ from torch import nn
 
 import rematch
 from core.parts import call
-from rematch.policies import call_site
+from rematch import api
 from rematch.policies.notices import own_faults
 from trials import outcome, train, trial, unequal
 
@@ -111,7 +111,7 @@ def beside_stock(job):
     stock = outcome(job)
     with contextlib.redirect_stderr(io.StringIO()) as printed:
         changed = unequal(stock, outcome(job, around=rematch.enabled()))
-        call_site.shared.reporter.flush()
+        api._shared.reporter.flush()
     return stock, changed, [line for line in printed.getvalue().splitlines() if line.startswith("rematch")]
 
 

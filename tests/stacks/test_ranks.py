@@ -56,7 +56,8 @@ def test_two_faults_give_two_findings(both):
 @pytest.mark.parametrize("name", ["collective with rounding"])
 def test_rounding_stops_no_region_that_cannot_be_repeated(both):
     for trial in both:
-        assert (trial.stock, trial.repaired) == ([], [])
+        assert trial.repaired == trial.stock  # A bias before a norm has no gradient but rounding.
+        assert all("bias" in name for name in trial.stock)
         assert [(found.severity, found.cause) for found in trial.report.findings] == [
             ("note", "nondeterministic-op")
         ]

@@ -16,9 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 import rematch
 from core.parts import Scale, stack
-from rematch.policies import call_site
+from rematch import api
 from rematch.policies.notices import Notices
-from rematch.policies.repair import Repair
+from rematch.policies.short_path import Run
 from stacks.engine_jobs import on_two_ranks
 from trials import differences, seed
 
@@ -128,7 +128,7 @@ def compare(job, engine):
         with context():
             return job(engine)
 
-    call_site.adopt(Repair(0.01, notices := Notices()))
+    api.adopt(Run(0.01, notices := Notices()))
     (expected, _), (stock, stock_gathered) = outcome("none"), outcome(engine)
     repaired, gathered = outcome(engine, rematch.enabled)
     with contextlib.redirect_stderr(io.StringIO()) as told:

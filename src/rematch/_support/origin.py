@@ -40,9 +40,10 @@ def of_file(name: str) -> Origin:
 
 def _is_installed(name: str) -> bool:
     """For a library in a folder of another name, as `pip install --target` makes."""
-    folders = (os.path.join(one, "") for one in sys.path if isinstance(one, str) and one)
+    folders = (os.path.join(name, "") for name in sys.path if isinstance(name, str) and name)
     return any(
-        name.startswith(one) and name[len(one) :].split(os.sep)[0] in _installed_in(one) for one in folders
+        name.startswith(folder) and name[len(folder) :].split(os.sep)[0] in _installed_in(folder)
+        for folder in folders
     )
 
 
@@ -55,7 +56,7 @@ def _installed_in(folder: str) -> frozenset[str]:
 
 def last_user_line(frames: Iterable[FrameSummary]) -> str:
     """The last of the user's own lines, as the start of a message. Empty if there is none."""
-    users = [each for each in frames if of_file(each.filename) is Origin.USER]
+    users = [frame for frame in frames if of_file(frame.filename) is Origin.USER]
     return (
         f"{os.path.relpath(users[-1].filename)}:{users[-1].lineno}\n    {users[-1].line}\n" if users else ""
     )

@@ -74,18 +74,23 @@ def constants_of(node: Any) -> dict[str, Any]:
 
 
 def leads_to_saved_tensors(node: Any) -> bool:
-    return any(name.startswith("_raw_saved") for one in nodes_from([node]) for name in dir(one))
+    return any(name.startswith("_raw_saved") for item in nodes_from([node]) for name in dir(item))
 
 
 def node_name(node: Any) -> str:
     """As the author of the op would call it."""
     if (cls := getattr(type(node), "_forward_cls", None)) is not None and cls.__name__.startswith(_GENERATED):
         cells = (cell.cell_contents for cell in cls.forward.__closure__ or ())
-        op = next((one for one in cells if isinstance(one, torch._ops.OpOverload)), None)
+        op = next((cell for cell in cells if isinstance(cell, torch._ops.OpOverload)), None)
         plain = cls.__name__.removeprefix(_GENERATED).removesuffix("_default")
         return f"{plain if op is None else op._schema.name} backward"
     name = str(node.name()).replace("(anonymous namespace)::", "")
     return name.removeprefix("torch::autograd::CppNode<").removesuffix(">") if "CppNode<" in name else name
+
+
+def current_node_name() -> str:
+    node = current_node()
+    return "the code that unpacks" if node is None else node_name(node)
 
 
 _GENERATED = "GeneratedBackwardFor_"
@@ -101,6 +106,6 @@ def saved_by(node: Any) -> Iterator[torch.Tensor]:
     for name in _saved_names[kind]:
         with suppress(RuntimeError):  # They have been freed.
             raw = getattr(node, name)
-            for one in raw if isinstance(raw, tuple) else (raw,):
-                if getattr(one, "unpack_hook", True) is None and isinstance(data := one.data, torch.Tensor):
+            for item in raw if isinstance(raw, tuple) else (raw,):
+                if getattr(item, "unpack_hook", True) is None and isinstance(data := item.data, torch.Tensor):
                     yield data

@@ -11,6 +11,8 @@ import copy
 import functools
 import gc
 import inspect
+import itertools
+import operator
 import sys
 import traceback
 import weakref
@@ -42,7 +44,7 @@ def _own_class() -> Any:
     """Unsloth and axolotl put their own in its place, perhaps before rematch is imported."""
     known = [_stock.CheckpointFunction, *torch.autograd.Function.__subclasses__()]
     return next(
-        one for one in known if (one.__module__, one.__name__) == (_stock.__name__, "CheckpointFunction")
+        item for item in known if (item.__module__, item.__name__) == (_stock.__name__, "CheckpointFunction")
     )
 
 
@@ -107,8 +109,10 @@ def check_internals() -> None:
         )
 
 
-def intercept_frames(undo: ExitStack, on_frame: Callable[[Frame], FrameListener | None]) -> None:
-    """Offer every non-reentrant call to `on_frame`."""
+def intercept_frames(
+    undo: ExitStack, on_frame: Callable[[Frame, Sequence[Any]], FrameListener | None]
+) -> None:
+    """Offer every non-reentrant call to `on_frame(frame, args)`."""
 
     class ListenedHooks(_stock._checkpoint_hook):
         pack_hook: Pack
@@ -116,7 +120,8 @@ def intercept_frames(undo: ExitStack, on_frame: Callable[[Frame], FrameListener 
 
         def __init__(self, frame: Any) -> None:
             super().__init__(frame)
-            self.listener = on_frame(Frame(frame, sys._getframe(1).f_locals))
+            scope = sys._getframe(1).f_locals
+            self.listener = on_frame(Frame(frame, scope), scope["args"])
             if self.listener is not None:
                 frame.recompute_fn = self.listener.recompute
                 pack, self.unpack_hook = self.listener.wrap_hooks(self.pack_hook, self.unpack_hook)
@@ -146,7 +151,17 @@ def intercept_reentrant(undo: ExitStack, on_call: Callable[..., Any]) -> None:
 
 
 class Frame:
-    """torch's record of one non-reentrant call. That record owns the listener, so it is held weakly."""
+    """torch's record of one non-reentrant call, and the one store of that call's saved tensors.
+
+    Autograd keeps a *holder* in place of each saved tensor, and a holder's `handles` say where its tensor is:
+
+    - *dropped*: nowhere. Unpacking it makes torch ask for a recomputation.
+    - *delivered*: a recomputation has left it there for one backward pass, which takes it once.
+    - *kept*: it stays there for any backward pass, until it is dropped again.
+
+    A holder dies with its node, so the store never keeps a tensor that backward is done with. torch's record owns
+    the listener, and so is held weakly.
+    """
 
     def __init__(self, frame: Any, scope: Any) -> None:
         self.fn, self.kwargs = scope["fn"], scope["kwargs"]
@@ -155,27 +170,20 @@ class Frame:
         self.context = scope["recompute_context"]
         self.stock_recompute = recompute = frame.recompute_fn
         self.replays_device = "device_ctx" in recompute.__code__.co_freevars
-        self._args = scope["args"]
         self._frame = weakref.ref(frame)
-        self._holders = frame.weak_holders
-        self._early_stop = frame.early_stop
+        self.holders = frame.weak_holders
+        self.stops_early = frame.early_stop
         self._cell = recompute.__closure__[recompute.__code__.co_freevars.index("recompute_context")]
 
-    def take_args(self) -> Sequence[Any]:
-        """The positional arguments, which are held no longer."""
-        args, self._args = self._args, ()
-        return args
-
-    @property
-    def stops_after(self) -> int | None:
-        return len(self._holders) if self._early_stop else None
-
-    def is_dropped(self, at: int) -> bool:
-        return at < len(self._holders) and self._holders[at]() is None
+    def is_freed(self, at: int) -> bool:
+        """Whether the node that saved this tensor is gone."""
+        return at < len(self.holders) and self.holders[at]() is None
 
     def run(self, args: Sequence[Any], context: AbstractContextManager[Any] | None) -> None:
         """Call the function as torch would, inside `context` or an unspent twin of the call's own."""
-        self._cell.cell_contents = context or _reusable(self.context)
+        self._cell.cell_contents = context or (
+            self.context if self.context_fn is None else _reusable(self.context)
+        )
         try:
             self.stock_recompute(*args)
         finally:
@@ -193,20 +201,20 @@ class Frame:
     def run_as_stock(self, args: Sequence[Any]) -> None:
         frame: Any = self._frame()
         if frame.metadata_fn is None:
-            frame.metadata_fn, frame.x_metadatas = (lambda _: None), [None] * len(self._holders)
+            frame.metadata_fn, frame.x_metadatas = (lambda _: None), [None] * len(self.holders)
             frame.ignore_saved_mismatch = False
         self.run(args, None)
 
-    def deliver(self, tensors: Sequence[Tensor], asked: int) -> None:
+    def deliver(self, boxes: Sequence[list[Tensor]], asked: int) -> None:
         """Hand the recomputed tensors to the backward pass that asked for the one at index `asked`.
 
-        Where torch has no shapes to compare, the others bypass its bookkeeping, and `take_delivered` has them.
+        Where torch has no shapes to compare, the others bypass its bookkeeping, and `take` has them.
         """
         frame: Any = self._frame()
-        task = next(key for key, done in reversed(frame.is_recomputed.items()) if not done)
+        task = next(itertools.filterfalse(frame.is_recomputed.get, reversed(frame.is_recomputed)))
         is_compared = frame.metadata_fn is None
         direct = -2 - task if is_compared and task == backward_id() else None
-        for at, (reference, tensor) in enumerate(zip(self._holders, tensors, strict=False)):
+        for at, (reference, (tensor,)) in enumerate(zip(self.holders, boxes, strict=False)):
             if (holder := reference()) is None:
                 continue
             if direct is None or at == asked:
@@ -214,8 +222,8 @@ class Frame:
                 frame.recomputed[task][handle] = tensor
             else:
                 holder.handles[task], holder.handles[direct] = None, tensor
-        frame.recomp_counter[task] = len(tensors)
-        if is_compared or (not frame.forward_completed and len(tensors) > len(self._holders)):
+        frame.recomp_counter[task] = len(boxes)
+        if is_compared or (not frame.forward_completed and len(boxes) > len(self.holders)):
             frame.ignore_saved_mismatch = True
 
     def bypass_input_check(self, args: list[Any]) -> None:
@@ -229,8 +237,11 @@ class Frame:
         )
 
 
-def take_delivered(holder: Any) -> Tensor | None:
-    """The tensor that `Frame.deliver` left with this holder for the running backward pass, once."""
+KEPT = -1  # In `handles`, torch's keys are backward passes, and `Frame.deliver`'s lie below this one.
+
+
+def take(holder: Any) -> Tensor | None:
+    """The tensor that was delivered to this holder for the running backward pass. None if there is none."""
     tensor: Tensor | None = holder.handles.pop(-2 - backward_id(), None)
     return tensor
 
@@ -246,10 +257,10 @@ def is_selective(context: Any) -> bool:
     return isinstance(context, _SELECTIVE)
 
 
-def collecting(pack: Any, unpack: Unpack) -> AbstractContextManager[Any]:
-    """Saved-tensor hooks that torch does not mistake for a user's."""
+def collecting(pack: Any) -> AbstractContextManager[Any]:
+    """Saved-tensor hooks that torch does not mistake for a user's. `pack` returns a list that holds the tensor."""
     pack._checkpoint_internal = True
-    return _Hooks(pack, unpack)
+    return _Hooks(pack, operator.itemgetter(0))
 
 
 def kept_results(context: Any) -> Iterator[tuple[Any, Tensor]]:

@@ -1,11 +1,10 @@
 """Living beside `torch.compile`."""
 
-import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -19,7 +18,12 @@ is_dynamo_tracing: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compi
 
 
 def pin_graphs(undo: ExitStack) -> None:
-    """Make dynamo try a function's graphs oldest first, so both passes of a call pick the same one."""
+    """Make dynamo try a function's graphs oldest first, so that both passes of a call pick the same one.
+
+    By default it tries the latest first. A second forward with another length compiles a graph with dynamic shapes,
+    and the first forward is then recomputed with that graph, which saves other tensors.
+    https://github.com/pytorch/pytorch/issues/166926
+    """
     if CAN_PIN_GRAPHS:
         before = _frames._set_lru_cache(False)
         undo.callback(_frames._set_lru_cache, before is not False)
@@ -94,22 +98,3 @@ def is_generated(code: CodeType) -> bool:
 def is_compiler(code: CodeType) -> bool:
     """Whether this code is part of dynamo's work on a frame, which is too long to watch."""
     return code.co_filename.endswith(os.path.join("_dynamo", "convert_frame.py"))
-
-
-def newer_graph_fits(frame: FrameType) -> bool:
-    """Whether `frame` runs a compiled graph although a later graph of its function accepts its inputs too.
-
-    Stock PyTorch tries the latest graph first, so it would have run that one.
-    """
-    if not CAN_PIN_GRAPHS or not is_generated(frame.f_code):
-        return False
-    entries = _frames._debug_get_cache_entry_list(
-        sys.modules["torch._dynamo.utils"].orig_code_map[frame.f_code]
-    )
-    later = list(itertools.dropwhile(lambda entry: entry.code is not frame.f_code, entries))[1:]
-    return any(entry.guard_manager.check(dict(frame.f_locals)) for entry in later)
-
-
-def graphs_made() -> int:
-    """A number that grows with each frame that dynamo compiles."""
-    return len(getattr(getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", None), "values", ()))

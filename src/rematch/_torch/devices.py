@@ -115,7 +115,7 @@ def float32_rounding(convolves: bool) -> float:
         is_tf32 = _C._get_fp32_precision_getter("cuda", "conv") == "tf32"
     else:
         matmul, is_tf32 = [torch.get_float32_matmul_precision()], _C._get_cudnn_allow_tf32()
-    return max(_TF32_CONVOLUTION * (convolves and is_tf32), *(_MATMUL.get(one, 0.0) for one in matmul))
+    return max(_TF32_CONVOLUTION * (convolves and is_tf32), *(_MATMUL.get(item, 0.0) for item in matmul))
 
 
 def generator_rewinder() -> Callable[[], None]:

@@ -43,9 +43,8 @@ def collectives_issued() -> Counts:
     counts = [("", _transfers)]
     groups: Any = _world and _world.pg_map
     for group in list(groups) if groups and is_distributed() else ():
-        with suppress(
-            RuntimeError, AttributeError
-        ):  # For a backend with no count, `is_collective` guards experiments.
+        # Some backends keep no count. Experiments then rely on `ops.is_collective` alone.
+        with suppress(RuntimeError, AttributeError):
             counts.append((_name(group), group._get_sequence_number_for_group()))
     return tuple(counts)
 
@@ -54,12 +53,12 @@ def _name(group: Any) -> str:
     return str(_world.pg_names.get(group, ""))  # type: ignore[union-attr]
 
 
-_in_flight: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()  # storages, by their work
+in_flight: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()  # storages, by their work
 
 
 def is_being_written(tensor: torch.Tensor) -> bool:
     """Whether a collective or a receive that nobody has waited for yet writes this tensor."""
-    return bool(_in_flight) and any(storage_id(tensor) in storages for storages in list(_in_flight.values()))
+    return any(storage_id(tensor) in storages for storages in list(in_flight.values()))
 
 
 def watch_works(undo: ExitStack, is_wanted: Callable[[], bool]) -> None:
@@ -72,13 +71,15 @@ def watch_works(undo: ExitStack, is_wanted: Callable[[], bool]) -> None:
             work = stock(group, *args, **kwargs)
             if work is not None and args and is_wanted():
                 results = torch.utils._pytree.tree_flatten(args[0])[0]
-                _in_flight[work] = {storage_id(each) for each in results if isinstance(each, torch.Tensor)}
+                in_flight[work] = {
+                    storage_id(tensor) for tensor in results if isinstance(tensor, torch.Tensor)
+                }
             return work
 
         return issue
 
     def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-        _in_flight.pop(work, None)
+        in_flight.pop(work, None)
         return stock_wait(work, *args, **kwargs)
 
     stock_wait = dist.Work.wait
@@ -131,7 +132,7 @@ def announce_collectives(
         def collective(group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
             turns[id(group)] += 1
             if is_wanted() and (count := dict(collectives_issued()).get(_name(group))) is not None:
-                size = sum(one.nbytes for one in (tensors if isinstance(tensors, list) else [tensors]))
+                size = sum(tensor.nbytes for tensor in (tensors if isinstance(tensors, list) else [tensors]))
                 before(f"{_name(group)}/{count}/{turns[id(group)]}", f"{op} of {size} bytes")
             return stock(group, tensors, *args, **kwargs)
 

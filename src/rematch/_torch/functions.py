@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import inspect
-import sys
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rematch._support.patching import replace
-from rematch._torch.autograd import backward_id, nodes_made
 
 _C_APPLY = vars(torch._C._FunctionBase)["apply"]
 CATCHES_ALIASES = vars(torch.autograd.Function)["apply"] is not _C_APPLY
@@ -54,7 +51,12 @@ def node_behind(output: Any, cls: type) -> Any:
     """The backward node that applying `cls` has made, if an output is attached to it."""
     outputs = output if isinstance(output, tuple) else (output,)
     return next(
-        (one.grad_fn for one in outputs if isinstance(one, Tensor) and class_of(one.grad_fn) is cls), None
+        (
+            output.grad_fn
+            for output in outputs
+            if isinstance(output, Tensor) and class_of(output.grad_fn) is cls
+        ),
+        None,
     )
 
 
@@ -80,27 +82,3 @@ def saving_hooks() -> tuple[Any, Any] | None:
     """The innermost saved-tensor hooks, where this torch tells them."""
     read = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
     return None if read is None else read(True)
-
-
-def watch_enable_grad(undo: ExitStack, on_enter: Callable[[FrameType], Callable[[], None] | None]) -> None:
-    """Tell `on_enter` who turns gradients on inside backward. Its result is called if that builds a graph."""
-
-    def patch(kind: Any) -> None:
-        stock_enter, stock_exit = kind.__enter__, kind.__exit__
-
-        def __enter__(self: Any) -> None:
-            stock_enter(self)
-            if backward_id() >= 0 and torch.is_grad_enabled():
-                self._rematch = (on_enter(sys._getframe(1)), nodes_made())
-
-        def __exit__(self: Any, *error: Any) -> Any:
-            on_built, nodes = vars(self).pop("_rematch", (None, 0))
-            if on_built is not None and nodes_made() != nodes:
-                on_built()
-            return stock_exit(self, *error)
-
-        replace(undo, kind, "__enter__", __enter__)
-        replace(undo, kind, "__exit__", __exit__)
-
-    patch(torch.enable_grad)
-    patch(torch.set_grad_enabled)

@@ -51,8 +51,8 @@ class Cut:
 
     def save_results(self, node: Node) -> None:
         is_many = isinstance(node.meta.get("val"), tuple | list)
-        results = [one for one in node.users if one.target is operator.getitem] if is_many else [node]
-        self.saved += [one for one in results if one not in self.saved]
+        results = [user for user in node.users if user.target is operator.getitem] if is_many else [node]
+        self.saved += [result for result in results if result not in self.saved]
 
     def save_copy(self, source: Node, readers: list[Node]) -> None:
         """Give `readers` a copy of an input, taken when the forward starts."""
@@ -122,9 +122,9 @@ def graph_of(function: type) -> int | None:
 
 def argument(node: Node, name: str) -> Any:
     """What an op is given for a parameter, its default, or None if it has no such parameter."""
-    for at, one in enumerate(getattr(getattr(node.target, "_schema", None), "arguments", ())):
-        if one.name == name:
-            return node.args[at] if at < len(node.args) else node.kwargs.get(name, one.default_value)
+    for at, item in enumerate(getattr(getattr(node.target, "_schema", None), "arguments", ())):
+        if item.name == name:
+            return node.args[at] if at < len(node.args) else node.kwargs.get(name, item.default_value)
     return None
 
 
@@ -145,7 +145,7 @@ def python_of(node: Node) -> Any:
 
 
 def is_written(source: Node) -> bool:
-    return any(one.target is _aten.copy_.default and one.args[0] is source for one in source.users)
+    return any(user.target is _aten.copy_.default and user.args[0] is source for user in source.users)
 
 
 def only_updates(reader: Node, source: Node) -> bool:
@@ -166,5 +166,5 @@ def op_name(node: Node) -> str:
 def source_lines(node: Node) -> Iterator[tuple[str, int, str]]:
     """File, line and function, innermost first. Inductor's seeds have none, but the ops that use them do."""
     near = [node, *node.users, *(later for user in node.users for later in user.users)]
-    trace = next(filter(None, (one.meta.get("stack_trace") for one in near)), "")
+    trace = next(filter(None, (item.meta.get("stack_trace") for item in near)), "")
     return ((file, int(line), name) for file, line, name in reversed(_FRAME.findall(trace)))

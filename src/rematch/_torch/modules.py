@@ -1,8 +1,9 @@
 """How an `nn.Module` keeps its parts, and which wrappers are not the user's own."""
 
 import contextlib
+import functools
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -100,9 +101,8 @@ def is_compiled(value: Any) -> bool:
     return is_wrapped or attributes.get("_compiled_call_impl") is not None
 
 
-def hooks_made() -> int:
-    """A number that grows with each hook that is registered."""
-    return int(RemovableHandle.next_id)
+# A number that grows with each hook that is registered.
+hooks_made: Callable[[], int] = functools.partial(getattr, RemovableHandle, "next_id")
 
 
 def global_hooks() -> Iterator[dict[int, Any]]:

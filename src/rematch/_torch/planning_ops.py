@@ -17,7 +17,7 @@ HAS_FUSED_RMS_NORM = hasattr(_aten, "_fused_rms_norm_backward")
 
 
 def argument_names(op: Operator) -> list[str]:
-    return [each.name for each in op._schema.arguments]
+    return [argument.name for argument in op._schema.arguments]
 
 
 @functools.cache
@@ -28,9 +28,9 @@ def autocasts(name: str, device: str) -> bool:
         return False
     names = (getattr(packet, overload).name() for overload in packet.overloads())
     return any(
-        torch._C._dispatch_has_kernel(each)
-        and torch._C._dispatch_has_kernel_for_dispatch_key(each, f"Autocast{device}")
-        for each in names
+        torch._C._dispatch_has_kernel(name)
+        and torch._C._dispatch_has_kernel_for_dispatch_key(name, f"Autocast{device}")
+        for name in names
     )
 
 

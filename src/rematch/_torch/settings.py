@@ -1,5 +1,6 @@
 """The switches that change which kernel an op runs, each with the way to read and to set it."""
 
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -103,3 +104,9 @@ def _settings() -> Iterator[Setting]:
 
 
 SETTINGS = list(_settings())
+_call = getattr(operator, "call", lambda read: read())  # Python 3.10 lacks it.
+_READERS = [setting.read for setting in SETTINGS]
+
+
+def read_settings() -> list[Any]:
+    return list(map(_call, _READERS))

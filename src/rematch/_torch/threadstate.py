@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 import torch.utils._python_dispatch
+import torch.utils.checkpoint
+
+from rematch._support.patching import replace
+from rematch._torch.autograd import backward_id, nodes_made
 
 _C: Any = torch._C
 DispatchMode: Any = torch.utils._python_dispatch.TorchDispatchMode
@@ -55,17 +61,13 @@ _decoded: dict[tuple[Any, ...], DispatchKeys] = {}
 
 def dispatch_keys() -> DispatchKeys:
     include, exclude = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
-    raw = (_raw(include), _raw(exclude), torch.is_inference_mode_enabled(), _torch_function_allowed())
+    raw = (_raw(include), _raw(exclude), torch.is_inference_mode_enabled(), _C._is_torch_function_enabled())
     if raw not in _decoded:
         keys = {name: key for name, key in _all_keys().items() if not name.startswith("Autocast")}
         included = (n for n, key in keys.items() if include.has(key) and not n.startswith(_FOLLOW_MODES))
         excluded = (name for name, key in keys.items() if exclude.has(key))
         _decoded[raw] = DispatchKeys(frozenset(included), frozenset(excluded), raw[2], raw[3])
     return _decoded[raw]
-
-
-def _torch_function_allowed() -> bool:
-    return bool(_C._is_torch_function_enabled())
 
 
 def enter_dispatch_keys(stack: ExitStack, wanted: DispatchKeys) -> None:
@@ -120,7 +122,7 @@ def is_observer(mode: Any) -> bool:
     return type(mode).__module__.startswith(_OBSERVERS)
 
 
-def sets_default_device(mode: Any) -> bool:
+def sets_device(mode: Any) -> bool:
     """The mode behind `with torch.device(...)` and `torch.set_default_device`. Backward runs without it."""
     return type(mode).__module__ == "torch.utils._device"
 
@@ -189,3 +191,28 @@ def autocast_by_device() -> dict[str, Casting]:
         types = {"cpu": _C.get_autocast_cpu_dtype()} if _C.is_autocast_cpu_enabled() else {}
         types |= {"cuda": _C.get_autocast_gpu_dtype()} if _C.is_autocast_enabled() else {}
     return {kind: (dtype, torch.is_autocast_cache_enabled()) for kind, dtype in types.items()}
+
+
+def watch_enable_grad(undo: ExitStack, on_enter: Callable[[FrameType], Callable[[], None] | None]) -> None:
+    """Tell `on_enter` who turns gradients on inside backward. Its result is called if that builds a graph."""
+
+    def patch(kind: Any) -> None:
+        stock_enter, stock_exit = kind.__enter__, kind.__exit__
+
+        def __enter__(self: Any) -> None:
+            stock_enter(self)
+            is_new = backward_id() >= 0 and torch.is_grad_enabled()
+            if is_new and (caller := sys._getframe(1)).f_globals is not vars(torch.utils.checkpoint):
+                self._rematch = (on_enter(caller), nodes_made())
+
+        def __exit__(self: Any, *error: Any) -> Any:
+            on_built, nodes = vars(self).pop("_rematch", (None, 0))
+            if on_built is not None and nodes_made() != nodes:
+                on_built()
+            return stock_exit(self, *error)
+
+        replace(undo, kind, "__enter__", __enter__)
+        replace(undo, kind, "__exit__", __exit__)
+
+    patch(torch.enable_grad)
+    patch(torch.set_grad_enabled)

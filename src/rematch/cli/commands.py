@@ -75,7 +75,7 @@ def _usable_plan(file: str | None) -> str | None:
     """Its whole path, since the script may change its folder."""
     if file is None:
         return None
-    from rematch.planner import Plan
+    from rematch.planner.result import Plan
 
     try:
         if not Plan.load(file).chosen.fits:

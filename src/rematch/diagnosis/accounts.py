@@ -15,18 +15,18 @@ from rematch._torch import autograd, distributed
 from rematch.diagnosis import memory, switches
 from rematch.diagnosis.causes import ineffective
 from rematch.diagnosis.describe import locate
-from rematch.diagnosis.describe.evidence import region_name, whereabouts
+from rematch.diagnosis.describe.evidence import place_of, region_name
 from rematch.diagnosis.describe.naming import model_of
 from rematch.diagnosis.experiments import Lab
-from rematch.diagnosis.lead import Lead
 from rematch.diagnosis.memory import Footprint, Storages
+from rematch.diagnosis.reporter import LazyFinding
 from rematch.diagnosis.tripwires import leaving
 from rematch.recompute import frames
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.region import Region
 from rematch.recompute.site import Site
 from rematch.report.finding import Finding
-from rematch.report.savings import SiteSavings
+from rematch.report.summary import SiteSavings
 from rematch.state.change import Path
 
 _MEASURED = 8  # backward passes
@@ -51,7 +51,7 @@ class _Entry:
     """One site in one backward pass."""
 
     row: SiteSavings
-    where: locate.Whereabouts
+    where: locate.CallPlace
     largest: Footprint = field(default=Footprint(0, 0))
     last_node: int = 0
     recomputed: Storages = field(default_factory=dict)
@@ -79,7 +79,7 @@ class Accounts:
         args = region.call.args
         if self._backwards < _GRAPHS_READ:
             parts = [region.stack.module, *(() if region.module is None else region.module.modules())]
-            self._modules.update({id(one): one for one in parts if one is not None})
+            self._modules.update({id(part): part for part in parts if part is not None})
         left = leaving(region, args, None).values() if region.writes else ()
         stored = [(memory.activations(region, args, [tensor]), path) for tensor, path in left]
         inputs = memory.storages(memory.without_weights([*args, *region.call.kwargs.values()]))
@@ -93,7 +93,7 @@ class Accounts:
         known = (
             {}
             if forward is None
-            else forward.saved | {k: v for one, _ in forward.stored for k, v in one.items()}
+            else forward.saved | {k: v for item, _ in forward.stored for k, v in item.items()}
         )
         return memory.alive(known), distributed.unawaited()
 
@@ -104,7 +104,7 @@ class Accounts:
         args: Sequence[Any],
         before: tuple[Storages, int],
         lab: Callable[[], Lab],
-    ) -> Iterator[Lead]:
+    ) -> Iterator[LazyFinding]:
         (survivors, unawaited), forward = before, self._forwards.get(region)
         if forward is None:
             return
@@ -112,37 +112,43 @@ class Accounts:
         peak, entry = sum(made.values()), self._entry(region)
         # A forward without grad saved nothing, so whatever of it is alive takes the place of what was dropped.
         is_saved = forward.saved.__contains__ if region.call.traits.forward_has_grad else bool
-        fresh = {one: size for one, size in (survivors | forward.inputs).items() if one not in self._counted}
+        fresh = {
+            storage: size
+            for storage, size in (survivors | forward.inputs).items()
+            if storage not in self._counted
+        }
         self._counted |= fresh
         row = entry.row
         row.calls, row.peak_bytes = row.calls + 1, max(row.peak_bytes, peak)
-        row.dropped_bytes += max(peak - sum(size for one, size in survivors.items() if is_saved(one)), 0)
+        row.dropped_bytes += max(
+            peak - sum(size for storage, size in survivors.items() if is_saved(storage)), 0
+        )
         row.kept_bytes += sum(fresh.values())
         row.seconds += attempt.seconds() if attempt.seconds else 0.0
         entry.largest, entry.last_node = max(entry.largest, Footprint(peak, len(made))), region.first_node
         if not (attempt.writes or region.writes):  # What a pass stores in the state has findings of its own.
-            entry.recomputed |= {one: size for one, size in made.items() if one not in survivors}
+            entry.recomputed |= {storage: size for storage, size in made.items() if storage not in survivors}
         if distributed.unawaited() > unawaited and entry.unawaited is None:
             entry.unawaited = lab().first_collective(attempt.conditions)
-        if not attempt.conditions.restore and (lead := _kept_alive(region, forward, survivors, peak, lab)):
-            yield lead
+        if not attempt.conditions.restore and (lazy := _kept_alive(region, forward, survivors, peak, lab)):
+            yield lazy
 
     def _entry(self, region: Region) -> _Entry:
         if region.site not in self._entries:
             line = locate.innermost(region.stack)
             place = ("", 0) if line is None else (frames.location(line, "").file, line.number)
-            self._entries[region.site] = _Entry(SiteSavings(region_name(region), *place), whereabouts(region))
+            self._entries[region.site] = _Entry(SiteSavings(region_name(region), *place), place_of(region))
         return self._entries[region.site]
 
     def begin_backward(self, outputs: Sequence[Any]) -> None:
         self._backwards, self._outside = self._backwards + 1, None
         if self._backwards <= _GRAPHS_READ and autograd.TELLS_SAVED:
-            nodes = autograd.nodes_from(getattr(one, "grad_fn", None) for one in outputs)
+            nodes = autograd.nodes_from(getattr(output, "grad_fn", None) for output in outputs)
             self._outside = [
-                (autograd.node_number(one) or 0, memory.storages(autograd.saved_by(one))) for one in nodes
+                (autograd.node_number(node) or 0, memory.storages(autograd.saved_by(node))) for node in nodes
             ]
 
-    def end_backward(self) -> Iterator[Lead]:
+    def end_backward(self) -> Iterator[LazyFinding]:
         entries, self._entries, self._counted = self._entries, {}, {}
         if self._outside is not None:
             yield from self._idle_switches(self._outside)
@@ -150,31 +156,36 @@ class Accounts:
         if not entries:
             return
         rows = [entry.row for entry in sorted(entries.values(), key=lambda entry: entry.last_node)]
-        if sum(one.dropped_bytes for one in rows) >= sum(one.dropped_bytes for one in self.best):
+        if sum(site.dropped_bytes for site in rows) >= sum(site.dropped_bytes for site in self.best):
             self.best = rows
         yield from self._leaks(entries)
         self._earlier, self._unawaited = entries, distributed.unawaited()
 
-    def _idle_switches(self, outside: list[tuple[int, Storages]]) -> Iterator[Lead]:
+    def _idle_switches(self, outside: list[tuple[int, Storages]]) -> Iterator[LazyFinding]:
         """A flagged model had no region, although this backward runs through it: its weights have been saved."""
-        saved, inside = {one for _, found in outside for one in found}, set(self._modules)
+        saved, inside = {storage for _, found in outside for storage in found}, set(self._modules)
         for stack, modules in switches.switches():
-            idle = [one for one in modules if inside.isdisjoint(map(id, one.modules()))]
+            idle = [module for module in modules if inside.isdisjoint(map(id, module.modules()))]
             if len(idle) < len(modules):  # Some models set the flag on blocks that never look at it.
-                idle = [one for one in idle if not one.training]
-            if used := [one for one in idle if not saved.isdisjoint(memory.storages(one.parameters()))]:
-                yield Lead.of(ineffective.never_ran(used[0], stack))
+                idle = [module for module in idle if not module.training]
+            if used := [
+                module for module in idle if not saved.isdisjoint(memory.storages(module.parameters()))
+            ]:
+                yield LazyFinding.of(ineffective.never_ran(used[0], stack))
 
-    def _too_large(self, entries: list[_Entry], outside: list[tuple[int, Storages]]) -> Iterator[Lead]:
+    def _too_large(self, entries: list[_Entry], outside: list[tuple[int, Storages]]) -> Iterator[LazyFinding]:
         """Its activations all come back at once. That still saves what the layers after it have freed by then."""
         if not entries:
             return
-        entry = max(entries, key=lambda one: one.largest)
-        (peak, tensors), dropped = entry.largest, sum(one.row.dropped_bytes for one in entries)
+        entry = max(entries, key=lambda entry: entry.largest)
+        (peak, tensors), dropped = entry.largest, sum(entry.row.dropped_bytes for entry in entries)
         later = {
-            one: size for node, found in outside if node >= entry.last_node for one, size in found.items()
+            storage: size
+            for node, found in outside
+            if node >= entry.last_node
+            for storage, size in found.items()
         }
-        after = sum(size for one, size in later.items() if one.expired())  # Weights are still there.
+        after = sum(size for storage, size in later.items() if storage.expired())  # Weights are still there.
         is_divisible = tensors >= _MANY_TENSORS or (tensors >= _SOME_TENSORS and peak >= _LARGE)
         if (
             is_divisible
@@ -185,38 +196,38 @@ class Accounts:
                 entry.where.module
             ):  # It is one layer, and the others have been dropped in this step.
                 return
-            yield Lead.of(ineffective.too_large(entry.row.name, entry.where, peak, dropped))
+            yield LazyFinding.of(ineffective.too_large(entry.row.name, entry.where, peak, dropped))
 
-    def _leaks(self, entries: dict[Site, _Entry]) -> Iterator[Lead]:
+    def _leaks(self, entries: dict[Site, _Entry]) -> Iterator[LazyFinding]:
         """What two backward passes in a row have left behind. A value that each replaces leaves only one."""
         for site in entries.keys() & self._earlier.keys():
             entry, earlier = entries[site], self._earlier[site]
             if entry.unawaited and earlier.unawaited and distributed.unawaited() > self._unawaited > 0:
-                yield Lead.of(ineffective.unawaited(entry.row.name, entry.where, *entry.unawaited))
+                yield LazyFinding.of(ineffective.unawaited(entry.row.name, entry.where, *entry.unawaited))
             elif memory.alive(earlier.recomputed).keys() - entry.recomputed.keys() and memory.alive(
                 entry.recomputed
             ):
-                yield Lead(ineffective.LEAK, partial(self._confirmed_leak, entry, earlier))
+                yield LazyFinding(ineffective.LEAK, partial(self._confirmed_leak, entry, earlier))
 
     def _confirmed_leak(self, entry: _Entry, earlier: _Entry) -> Finding | None:
         gc.collect()
-        size = min(sum(memory.alive(one.recomputed).values()) for one in (entry, earlier))
+        size = min(sum(memory.alive(turn.recomputed).values()) for turn in (entry, earlier))
         return ineffective.leaked(entry.row.name, entry.where, size) if size else None
 
 
 def _has_peers(module: nn.Module | None) -> bool:
     own = set() if module is None else set(map(id, module.modules()))
     others = () if module is None else model_of(module).modules()
-    return any(type(one) is type(module) and id(one) not in own for one in others)
+    return any(type(other) is type(module) and id(other) not in own for other in others)
 
 
 def _kept_alive(
     region: Region, forward: _Forward, survivors: Storages, peak: int, lab: Callable[[], Lab]
-) -> Lead | None:
+) -> LazyFinding | None:
     """One survivor may be the output, which the next layer needs. A selective checkpoint keeps results on purpose."""
     output = max(forward.inputs.values(), default=0)  # at a guess
     stored = [(memory.alive(found), path) for found, path in forward.stored]
-    named = {one: size for found, _ in stored for one, size in found.items()}
+    named = {storage: size for found, _ in stored for storage, size in found.items()}
     size, path = sum(named.values()), None
     if 2 * size >= peak > 0 and (len(named) > 1 or size > 2 * output):
         path = max(stored, key=lambda pair: sum(pair[0].values()))[1]
@@ -224,4 +235,6 @@ def _kept_alive(
         size = sum(survivors.values())
         if region.call.keeps_results or len(survivors) < 3 or 2 * (size - output) < peak:
             return None
-    return Lead(ineffective.kept_alive_key(path), partial(ineffective.kept_alive, lab, path, size, peak))
+    return LazyFinding(
+        ineffective.kept_alive_key(path), partial(ineffective.kept_alive, lab, path, size, peak)
+    )

@@ -1,7 +1,7 @@
 """A change that was seen is never excused: witnesses that match say nothing of the rest of the pass.
 
 A sign wipes out a gain, and a flag may shape only the backward graph. So a call whose state has changed is replayed
-on today's state and on the forward's, and the two replays are compared in full.
+on the current state and the forward's, and the two replays are compared in full.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from rematch.diagnosis.experiments import Lab
 from rematch.diagnosis.replay import TracedPass
 from rematch.recompute.difference import Level
 from rematch.recompute.digest import digest
-from rematch.recompute.remedy import Conditions
+from rematch.recompute.site import Conditions
 from rematch.state.change import Aspect, Change, Label
 
 _MOST_GROUPS = 6  # more suspects are examined together
@@ -28,12 +28,10 @@ class Effect(enum.Enum):
     """What some changes do to a recomputation."""
 
     GRADIENTS = enum.auto()  # backward would compute something else: the forward's state is the repair
-    NONE = (
-        enum.auto()
-    )  # the same lines run and write the same: the forward's state is safe, and may matter later
-    STEERS = (
-        enum.auto()
-    )  # the script means the replay to act otherwise, as with a phase flag: today's state stays
+    # The same lines run and write the same values. Restoring is safe, and may matter in a later call.
+    NONE = enum.auto()
+    # The script means the replay to act differently, as with a phase flag. Keep the current state.
+    STEERS = enum.auto()
 
 
 def restoring(conditions: Conditions, changes: Sequence[Change]) -> Conditions:
@@ -42,17 +40,17 @@ def restoring(conditions: Conditions, changes: Sequence[Change]) -> Conditions:
 
 def really_changed(lab: Lab, changes: list[Change]) -> list[Change]:
     """Without what another thread keeps writing, and without tensors that were refilled with the same values."""
-    lab.writers.watch(lab.region, changes, lab.seconds)
+    lab.threads.watch(lab.region, changes, lab.seconds)
     return [
         change
         for change in changes
-        if change.path.pattern not in lab.writers.foreign
+        if change.path.pattern not in lab.threads.foreign
         and not (change.in_tensor and digest(change.then).matches(digest(change.now)))
     ]
 
 
 def cannot_steer(change: Change) -> bool:
-    """For a region that allows no experiment: scripts steer a replay by flags and queues, not by these."""
+    """Whether this is a restorable float, tensor or random stream. Scripts steer replays by flags and queues."""
     is_value = (
         type(change.then) is float or isinstance(change.now, Tensor) or change.path.aspect is Aspect.STREAM
     )

@@ -21,7 +21,7 @@ from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.naming import path_text
 from rematch.recompute.frames import Line
 from rematch.state.change import Aspect, Change, Label, Path
-from rematch.state.search.walk import attributes_of
+from rematch.state.containers import attributes_of
 
 _DIVISIONS = {"/", "//", "/=", "//=", "div", "div_", "floor_divide", "floor_divide_", "true_divide"}
 _PRODUCTS = {"*", "*=", "mul", "mul_"}
@@ -43,7 +43,7 @@ def is_named(path: Path, name: str) -> bool:
 
 
 def evidence(write: Change, halvings: dict[Label, Line | None]) -> str | None:
-    """In words that follow "since". `halvings` keeps the searches of the code, by the place's pattern."""
+    """Why the script seems to allow for this repeat, worded to follow "since". `halvings` caches code searches."""
     path = write.path
     for name, value in vars(path.module).items() if path.module is not None else ():
         if type(value) is float and (meant := _double_step(value)) is not None:
@@ -56,7 +56,7 @@ def evidence(write: Change, halvings: dict[Label, Line | None]) -> str | None:
 
 
 def _double_step(rate: float) -> float | None:
-    """For a momentum or a decay that is no round number, but whose double step is."""
+    """The rate that two steps of this momentum or decay amount to, if that is a round number and `rate` is not."""
     if not (0 < rate < 0.3 or 0.9 < rate < 1):
         return None
     step = min(rate, 1 - rate)
@@ -72,9 +72,9 @@ def _is_round(value: float, digits: int, tolerance: float) -> bool:
 
 
 def _halving(name: str, package: str, is_variable: bool) -> Line | None:
-    """It must be found before the first write is undone, so in code that has not run yet.
+    """Find a line that halves `name`. Read bytecode, since that line may not run before the first undo.
 
-    That is the user's code, and that of the library to which the place's module belongs.
+    The search covers the user's code, and the library to which the place's module belongs.
     """
     codes = [code for module in list(sys.modules.values()) for code in _functions_of(module, package)]
     for innermost in sys._current_frames().values():  # A script's top level belongs to no function.
@@ -96,10 +96,10 @@ def _functions_of(module: object, package: str) -> Iterator[CodeType]:
     if origin is Origin.USER or (origin is Origin.LIBRARY and name.partition(".")[0] == package):
         values = list(scope.values())
         for value in values + [
-            each for kind in values if issubclass(type(kind), type) for each in vars(kind).values()
+            value for kind in values if issubclass(type(kind), type) for value in vars(kind).values()
         ]:
             if type(value) in (FunctionType, staticmethod, classmethod, property):
-                function = inspect.unwrap(value.fget if type(value) is property else value)
+                function = inspect.unwrap(getattr(value, "fget", value))
                 yield from [function.__code__] if type(function) is FunctionType else ()
 
 
@@ -115,7 +115,7 @@ def _mentioning(code: CodeType, name: str) -> Iterator[CodeType]:
 def _switches(code: CodeType) -> frozenset[tuple[str, float]]:
     """The variables and attributes that are set to 2 or 0.5 on a condition, as in `passes = 2 if on else 1`."""
     inner = (_switches(const) for const in code.co_consts if type(const) is CodeType)
-    found, numbers = {switch for each in inner for switch in each}, list[float]()
+    found, numbers = {switch for item in inner for switch in item}, list[float]()
     steps = list(dis.get_instructions(code))
     for at, step in enumerate(steps):
         if _is_number(step):
@@ -163,7 +163,7 @@ def _halving_line(
                 or (type(step.argval) is CodeType and any(_mentioning(step.argval, name)))
             ):
                 has_value, numbers = True, []
-            numbers += [each for switch, number in switches if switch in names for each in (1, number)]
+            numbers += [item for switch, number in switches if switch in names for item in (1, number)]
             method = next(iter(names & (_DIVISIONS | _PRODUCTS)), method)
         elif operator or step.opname == "POP_TOP":
             halves = (operator in _DIVISIONS and 2 in numbers) or (operator in _PRODUCTS and 0.5 in numbers)
@@ -192,5 +192,5 @@ def _is_switched(steps: Sequence[dis.Instruction], at: int) -> bool:
                 last.opname == "JUMP_FORWARD" and last.argval > steps[at].offset
             )
             if step.argval > steps[at].offset or is_second:
-                return not any(_operator(each) == "%" for each in steps[max(before - 6, 0) : before])
+                return not any(_operator(step) == "%" for step in steps[max(before - 6, 0) : before])
     return False

@@ -15,23 +15,22 @@ from rematch._torch import compiler, distributed
 from rematch._torch.tensors import storage_id
 from rematch._torch.threadstate import Unobserved
 from rematch.diagnosis.op_trace import UNSEEN, Communicates, OpTrace, Untraceable
-from rematch.diagnosis.writers import Writers, is_stray, without_labels
+from rematch.diagnosis.threads import OtherThreads, is_stray, without_bookkeeping
 from rematch.recompute import frames, order
 from rematch.recompute.attempt import Around, Attempt, recompute
 from rematch.recompute.decisions import Playback, Use
-from rematch.recompute.difference import Comparison, Difference, Level, all_differing
+from rematch.recompute.difference import Difference, Level, all_differing
 from rematch.recompute.digest import digest
 from rematch.recompute.region import Region, running
-from rematch.recompute.remedy import STOCK, Conditions
-from rematch.recompute.saved import Recorder, Saves
-from rematch.recompute.site import Habit
+from rematch.recompute.saved import PassRecord, Recorder
+from rematch.recompute.site import STOCK, Conditions, Fact
 from rematch.recompute.writes import holding_signals, undo, undo_after_backward
-from rematch.state.change import ATOMS, Aspect, Change, Label, Path, Root, same
+from rematch.state.change import ATOMS, Aspect, Change, Label, Path, Root, Snapshot
 from rematch.state.kinds import detached
 from rematch.state.kinds.references import References
 from rematch.state.kinds.tensors import Tensors
-from rematch.state.search.names import ANY_NAME
-from rematch.state.search.walk import Sighting
+from rematch.state.search.code import ANY_NAME
+from rematch.state.search.walk import Feature
 
 
 class Lab:
@@ -42,30 +41,42 @@ class Lab:
     """
 
     def __init__(
-        self, region: Region, args: Sequence[Any], writers: Writers, wanted: Container[int] = ()
+        self,
+        region: Region,
+        args: Sequence[Any],
+        threads: OtherThreads,
+        wanted: Container[int] = (),
+        present: list[Snapshot] | None = None,
     ) -> None:
-        """`wanted` has the ids of large tensors that are worth a copy, since a pass may write them."""
-        self.region, self.args, self.writers, self._wanted = region, args, writers, wanted
-        self.expected = region.expected or Saves()
-        self.everything, self.present = region.state.survey(wanted)
+        """`wanted` has the ids of large tensors that are worth a copy, since a pass may write them.
+
+        The short path gives its own snapshots as `present`, having found that nothing has changed.
+        """
+        self.region, self.args, self.threads, self._wanted = region, args, threads, wanted
+        self.expected = region.expected or PassRecord()
+        self.everything, self.present = region.state.survey(wanted) if present is None else ([], present)
         self._unseen = self.everything
         if region.input_attributes:
             lost = detached.lost(region.input_attributes, args)
-            self.everything = self.everything + [one for one in lost if region.state.mentions(one.path.step)]
+            self.everything = self.everything + [
+                change for change in lost if region.state.mentions(change.path.step)
+            ]
         self.changes = [change for change in self.everything if change.restore is not None]
         self.compares = True  # False for inputs that the forward never had
-        self.seconds = 0.0  # that the latest pass took
+        self.is_guess = False  # the first pass gets the forward's state untried, since there can be no second
+        self.seconds = 0.0  # how long the latest pass took
         self._open: Attempt | None = None
+        self._errors: list[Exception] = []  # of discarded passes
         # ZeRO-3 loses track of a repeated pass.
         self._communicates = (
-            Sighting.ZERO3 in region.state.sighted or Habit.EXCHANGES_UNSEEN in region.site.habits
+            Feature.ZERO3 in region.state.features or Fact.EXCHANGES_UNSEEN in region.site.facts
         )
         self._scouted: dict[tuple[bool, frozenset[int]], bool] = {}
 
     def here(self) -> Lab:
         """A lab whose present is the state as it is now."""
-        lab = Lab(self.region, self.args, self.writers, self._wanted)
-        lab._communicates, lab.seconds = self._communicates, self.seconds
+        lab = Lab(self.region, self.args, self.threads, self._wanted)
+        lab._communicates, lab.seconds, lab._errors = self._communicates, self.seconds, self._errors
         return lab
 
     # The suspects.
@@ -79,7 +90,9 @@ class Lab:
     def from_outside(self) -> list[Change]:
         """The changes that the region's own forward did not make."""
         return [
-            one for one in self.changes if self.region.counterpart(one) is None and not self.is_managed(one)
+            change
+            for change in self.changes
+            if self.region.counterpart(change) is None and not self.is_managed(change)
         ]
 
     def recurring(self) -> list[Change]:
@@ -104,16 +117,14 @@ class Lab:
     def may_read(self, change: Change) -> bool:
         path, state = change.path, self.region.state
         ran = self.region.modules_run or self.region.site.modules_run
-        if path.pattern in self.writers.foreign or state.is_output(path):
+        if path.pattern in self.threads.foreign or state.is_output(path):
             return False
-        if (
-            path.aspect is Aspect.REQUIRES_GRAD
-        ):  # A weight that is frozen by now gets no gradient in any case.
+        # A weight that is frozen by now gets no gradient in any case.
+        if path.aspect is Aspect.REQUIRES_GRAD:
             return not change.then
+        # Libraries' own context variables differ in every GPU run, merely because backward has its own thread.
         if path.root is Root.AMBIENT and isinstance(change.place, ContextVar):
-            return (
-                change.place.name in state.variables
-            )  # Libraries' own differ in every GPU's backward thread.
+            return change.place.name in state.variables
         if path.root is not Root.MODULE or path.aspect is Aspect.STREAM:
             return True
         if ran is not None and id(path.module) not in ran and not state.reads(path.name):
@@ -126,14 +137,14 @@ class Lab:
     def is_managed(self, change: Change) -> bool:
         """Whether the engine or the script has set this place for the pass: a phase flag, or a rewound stream."""
         if change.path.aspect is Aspect.STREAM:
-            is_rewound = all(one.place != change.place for one in self.everything)
+            is_rewound = all(other.place != change.place for other in self.everything)
             return is_rewound and change.path.key in self.region.writes
         return change.path.pattern in self.region.site.engine_owned
 
     def _initialises(self, change: Change) -> bool:
         first, path = self.region.counterpart(change), change.path
         is_first_use = first is not None and (first.is_first_use or path.aspect is Aspect.SETTING)
-        return (is_first_use and path.root is not Root.ARGUMENT) or path.pattern in self.writers.foreign
+        return (is_first_use and path.root is not Root.ARGUMENT) or path.pattern in self.threads.foreign
 
     def is_idle(self, path: Path) -> bool:
         """Whether this place belongs to a module that the forward was seen not to run."""
@@ -147,17 +158,19 @@ class Lab:
         conditions: Conditions,
         recorder: Recorder | None,
         around: Around | None = None,
-        is_real: bool = False,
+        for_backward: bool = False,
         wait: bool = True,
     ) -> Attempt:
         """Recompute and compare. Unless `wait`, values on an accelerator are left unread."""
         region, restore = self.region, conditions.restore
-        if restore or region.writes or not is_real:
+        if restore or region.writes or not for_backward:
             running.signal_holds.append(signals.hold())
         if self._unseen:
-            self.present += region.state.present_behind([one for one in self._unseen if one not in restore])
-            self._unseen = [one for one in self._unseen if one in restore]
-        if rewound := {id(one.now) for one in restore if one.in_tensor}:
+            self.present += region.state.present_behind(
+                [change for change in self._unseen if change not in restore]
+            )
+            self._unseen = [change for change in self._unseen if change in restore]
+        if rewound := {id(change.now) for change in restore if change.in_tensor}:
             for part in self.present:
                 if isinstance(part, Tensors):
                     part.distrust(rewound)
@@ -165,31 +178,45 @@ class Lab:
         if region.tape.decisions and self.compares:
             use = Use.WATCH if not conditions.replays else Use.REPLAY if wait or self.is_on_cpu else Use.TRUST
             attempt.playback = Playback(region.tape, use, region.kernel_rounding())
-        isolate = not is_real or any(change.path.root is Root.AMBIENT for change in self.everything)
+        isolate = not for_backward or any(change.path.root is Root.AMBIENT for change in self.everything)
         start = time.perf_counter()
         recompute(region, self.args, attempt, recorder, around, region.expected, isolate)
         self.seconds = time.perf_counter() - start
+        return self.finish(attempt, recorder is not None, wait)
+
+    def attempt_for_backward(self, conditions: Conditions, wait: bool = True) -> Attempt:
+        overwritten, region = self.expected.overwritten, self.region
+        is_located = region.located and Feature.COMPILED in region.state.features
+        recorder = Recorder(
+            located=is_located, is_early=(lambda at, _: at in overwritten) if overwritten else None
+        )
+        return self.attempt(conditions, recorder, for_backward=True, wait=wait)
+
+    def finish(self, attempt: Attempt, is_recorded: bool = True, wait: bool = True) -> Attempt:
+        """Note what a pass that has just ended wrote, and how it differs from the forward."""
+        region, restore, self._open = self.region, attempt.conditions.restore, attempt
         if attempt.communicated or isinstance(attempt.error, order.OutOfOrder):
             self._communicates = True
-            region.site.habits.add(Habit.RECOMPUTATION_COMMUNICATES)
+            region.site.learn(Fact.RECOMPUTATION_COMMUNICATES)
             if region.checked:
                 order.publish(region.collectives, *attempt.collectives)
-        # Without any of these only a reference can matter: one that early stop has left set.
-        is_busy = restore or region.writes or region.checked or Habit.STOPS_HALF_DONE in region.site.habits
+        # Skip the full diff unless the region writes state. References are checked in any case, since early stop
+        # may have skipped the line that resets one.
+        is_busy = restore or region.writes or region.checked or Fact.STOPS_HALF_DONE in region.site.facts
         if is_busy or not all(part.is_current() for part in self.present if type(part) is References):
             attempt.writes = region.state.since(self.present)
         if attempt.error is not None:
-            attempt.difference = self._comparison(attempt).with_flips(
-                Difference(Level.ERROR, [len(attempt.saves)])
-            )
-        elif recorder is not None and region.expected is not None:
+            attempt.difference = self.region.comparison(
+                attempt.saves, attempt.conditions, attempt.playback
+            ).with_flips(Difference(Level.ERROR, [len(attempt.saves)]))
+        elif is_recorded and region.expected is not None:
             self.compare(attempt, wait)
             if attempt.difference.level is Level.VALUES and region.learn_input_noise(
                 region.input_gap(self.args)
             ):
                 self.compare(attempt)
             if (
-                region.kept
+                region.ctx_tensors
                 and region.call.traits.forward_has_grad
                 and attempt.difference.level <= Level.ROUNDING
                 and (stale := self._stale_on_ctx(attempt))
@@ -199,36 +226,21 @@ class Lab:
 
     @property
     def is_on_cpu(self) -> bool:
-        return all(one.sample.is_cpu for one in self.expected.prints.values())
-
-    def _comparison(self, attempt: Attempt) -> Comparison:
-        region = self.region
-        cut_short = not attempt.conditions.to_end and region.call.stops_after is not None
-        ignored = region.site.witnesses.scratch(self.expected.forms)
-        return Comparison(
-            self.expected,
-            attempt.saves,
-            ignored,
-            cut_short,
-            region.site.rounding,
-            attempt.playback,
-            region.call.is_unused,
-        )
+        return all(found.sample.is_cpu for found in self.expected.prints.values())
 
     def compare(self, attempt: Attempt, wait: bool = True) -> None:
-        comparison = self._comparison(attempt)
+        comparison = self.region.comparison(attempt.saves, attempt.conditions, attempt.playback)
         if wait or self.is_on_cpu or comparison.of_forms():
             attempt.difference = comparison.now()
-        else:  # By the time it is read, backward will have freed every node.
-            comparison.is_unused = set(filter(comparison.is_unused, self.expected.prints)).__contains__
-            attempt.unread = comparison
+        else:
+            attempt.unread = comparison.for_later()
 
     def _stale_on_ctx(self, attempt: Attempt) -> Path | None:
         """A tensor on `ctx` must hold the forward's values, if the pass wrote it or put those values elsewhere."""
-        written = [one.now for one in attempt.writes if one.in_tensor]
-        for tensor, path, values in self.region.kept:
+        written = [write.now for write in attempt.writes if write.in_tensor]
+        for tensor, path, values in self.region.ctx_tensors:
             if not digest(tensor).matches(values) and any(
-                one is tensor or digest(one).matches(values) for one in written
+                item is tensor or digest(item).matches(values) for item in written
             ):
                 return path
         return None
@@ -239,11 +251,11 @@ class Lab:
         if not attempt.conditions.restore:
             return
         ours, attempt.writes = self._restored(attempt)
-        kept = {id(one.tensor) for one in self.region.kept}
-        undo([one for one in ours if not one.in_tensor])
-        if on_ctx := [one for one in ours if one.in_tensor and id(one.now) in kept]:
+        kept = {id(tensor.tensor) for tensor in self.region.ctx_tensors}
+        undo([change for change in ours if not change.in_tensor])
+        if on_ctx := [change for change in ours if change.in_tensor and id(change.now) in kept]:
             undo_after_backward(on_ctx)
-        if tensors := [one for one in ours if one.in_tensor and id(one.now) not in kept]:
+        if tensors := [change for change in ours if change.in_tensor and id(change.now) not in kept]:
             boxes = attempt.boxes
             self.region.call.when_done(holding_signals(lambda: undo(tensors, boxes)))
 
@@ -251,17 +263,18 @@ class Lab:
         """Free the pass's activations and take back what it wrote, except at places with a key in `leave`."""
         self._open, region = None, self.region
         attempt.release()
+        self._errors += filter(None, [attempt.error])
         attempt.writes = region.state.since(self.present)
         everything = attempt.writes
         ours, others = self._restored(attempt)
-        self.writers.watch(region, others, self.seconds)
-        allowed = without_labels(region, everything)
+        self.threads.watch(region, others, self.seconds)
+        allowed = without_bookkeeping(region, everything)
         undo(
             ours
             + [
-                one
-                for one in self.writers.own(region, others)
-                if one in allowed and one.path.key not in leave
+                change
+                for change in self.threads.own(region, others)
+                if change in allowed and change.path.key not in leave
             ]
         )
         return attempt
@@ -271,22 +284,32 @@ class Lab:
         if self._open is not None:
             self.discard(self._open)
 
+    def forget_errors(self, raised: Exception | None) -> None:
+        """A traceback leads back to this lab, and that cycle would hold the region's inputs until a collection."""
+        for error in self._errors:
+            if error is not raised:
+                error.__traceback__ = None
+
     def _restored(self, attempt: Attempt) -> tuple[list[Change], list[Change]]:
         """The pass's writes that follow from restoring, and the rest."""
         restore, region = attempt.conditions.restore, self.region
-        earlier = {one.place or one.path.key: one.then for one in restore}
-        groups = {one.path.group for one in restore}
-        allowed = without_labels(region, attempt.writes)
+        earlier = {change.place or change.path.key: change.then for change in restore}
+        groups = {change.path.group for change in restore}
+        allowed = without_bookkeeping(region, attempt.writes)
         ours: list[Change] = []
         others: list[Change] = []
-        for one in attempt.writes:
-            place = one.place or one.path.key
-            follows = place in earlier or (one.path.group in groups and region.counterpart(one) is not None)
-            is_untouched = place in earlier and _is_alike(one, earlier[place])
-            is_anothers = (
-                place in earlier and not is_untouched and type(one.now) in ATOMS and is_stray(region, one)
+        for write in attempt.writes:
+            place = write.place or write.path.key
+            follows = place in earlier or (
+                write.path.group in groups and region.counterpart(write) is not None
             )
-            (ours if follows and (one in allowed or is_untouched) and not is_anothers else others).append(one)
+            is_untouched = place in earlier and write.now_is(earlier[place])
+            is_anothers = (
+                place in earlier and not is_untouched and type(write.now) in ATOMS and is_stray(region, write)
+            )
+            (ours if follows and (write in allowed or is_untouched) and not is_anothers else others).append(
+                write
+            )
         return ours, others
 
     # Experiments.
@@ -302,6 +325,13 @@ class Lab:
     def has_communicated(self) -> bool:
         return self._communicates
 
+    @property
+    def is_unrepeatable(self) -> bool:
+        """Whether a second recomputation could issue a collective that the other ranks do not."""
+        facts = self.region.site.facts
+        is_untried = Fact.FORWARD_COMMUNICATES in facts and Fact.RECOMPUTES_ALONE not in facts
+        return self._communicates or is_untried or Fact.RECOMPUTATION_COMMUNICATES in facts
+
     def scout(self, conditions: Conditions = STOCK) -> bool:
         """Whether this rank may run such a pass alone. With other ranks about, it finds out by running one.
 
@@ -309,7 +339,7 @@ class Lab:
         """
         if self._communicates or not distributed.is_distributed():
             return not self._communicates
-        is_risky = Habit.FORWARD_COMMUNICATES in self.region.site.habits
+        is_risky = Fact.FORWARD_COMMUNICATES in self.region.site.facts
         key = (conditions.to_end, frozenset(map(id, conditions.restore if is_risky else ())))
         if key not in self._scouted:
             error = self._scouting_pass(conditions) if self.can_trace else Untraceable()
@@ -317,12 +347,12 @@ class Lab:
                 is_risky if isinstance(error, Untraceable) else isinstance(error, Communicates)
             )
             if isinstance(error, Communicates) and UNSEEN in error.args:
-                self.region.site.habits.add(Habit.EXCHANGES_UNSEEN)
+                self.region.site.learn(Fact.EXCHANGES_UNSEEN)
         return self._scouted[key]
 
     def _scouting_pass(self, conditions: Conditions) -> Exception | None:
         """A native kernel may communicate by itself, as DeepEP's do, if the region can hand it a process group."""
-        trace = OpTrace(detailed=False, stops_at_native=Sighting.PROCESS_GROUP in self.region.state.sighted)
+        trace = OpTrace(detailed=False, stops_at_native=Feature.PROCESS_GROUP in self.region.state.features)
         return self.discard(self.attempt(self.unselective(conditions), None, trace.scouting)).error
 
     def scout_for_unseen(self) -> None:
@@ -330,12 +360,12 @@ class Lab:
         if not distributed.is_distributed():
             return
         self.here().scout()
-        self._communicates |= Habit.EXCHANGES_UNSEEN in self.region.site.habits
+        self._communicates |= Fact.EXCHANGES_UNSEEN in self.region.site.facts
 
     def first_collective(self, conditions: Conditions) -> tuple[str, frames.Stack]:
-        """Its name and its lines, from a pass that is stopped short of it."""
+        """The name and stack of the region's first collective, from a pass that is stopped just before it."""
         error = None
-        if self.can_trace and Sighting.ZERO3 not in self.region.state.sighted:
+        if self.can_trace and Feature.ZERO3 not in self.region.state.features:
             error = self.here()._scouting_pass(conditions)
         if not isinstance(error, Communicates):
             return "a collective", frames.Stack()
@@ -345,7 +375,7 @@ class Lab:
 
     @property
     def can_trace(self) -> bool:
-        return compiler.CAN_RUN_EAGERLY or Sighting.COMPILED not in self.region.state.sighted
+        return compiler.CAN_RUN_EAGERLY or Feature.COMPILED not in self.region.state.features
 
     def unselective(self, conditions: Conditions) -> Conditions:
         """Without selective checkpointing, whose kept results would hide ops."""
@@ -403,9 +433,3 @@ class Lab:
             )
 
         return self.region.site.witnesses.learn_scratch(self.expected.forms, differing(1) - differing(0))
-
-
-def _is_alike(write: Change, restored: Any) -> bool:
-    if write.is_container:
-        return len(write.now) == len(restored) and all(map(same, write.now, restored))
-    return same(write.now, restored)

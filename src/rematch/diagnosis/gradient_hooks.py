@@ -28,7 +28,7 @@ class Harm(enum.Enum):
 
 
 class Firings:
-    """Stands around one weight's hooks from a checked forward until the end of its backward."""
+    """Wraps one weight's hooks from a checked forward until the end of its backward."""
 
     def __init__(self, weight: Tensor, on_repeat: Callable[[Firings], None]) -> None:
         self.weight, self.on_repeat = weight, on_repeat
@@ -44,7 +44,7 @@ class Firings:
         """Backward has come to a region. What fired in an earlier backward pass was no repeat."""
         if not self._is_entered:
             self._is_entered, backward = True, autograd.backward_id()
-            self._seen = [one for one in self._seen if one[0] == backward]
+            self._seen = [item for item in self._seen if item[0] == backward]
             self.harm = self.harm if self._seen else None
             autograd.when_backward_ends(self.close)
 
@@ -55,7 +55,7 @@ class Firings:
                 hooks[key] = hook
 
     def _fire(self, hook: Any, given: Tensor) -> Any:
-        weight, earlier = self.weight, [one[2] for one in self._seen if one[1] == id(hook)]
+        weight, earlier = self.weight, [item[2] for item in self._seen if item[1] == id(hook)]
         version, before = internals.version(weight), None if given is weight else _sample(given)
         is_repeat = bool(earlier) and self._is_entered
         if is_repeat and self.harm is Harm.STEPS:
@@ -103,12 +103,12 @@ def shared_and_hooked(region: Region) -> Tensor | None:
 
 
 def _hooked(region: Region) -> list[Tensor]:
-    weights = (one for one in region.state.tensors() if one.requires_grad and one.is_leaf)
-    return [one for one in weights if id(one) in _open or any(_hooks(one))]
+    weights = (tensor for tensor in region.state.tensors() if tensor.requires_grad and tensor.is_leaf)
+    return [weight for weight in weights if id(weight) in _open or any(_hooks(weight))]
 
 
 def _hooks(weight: Tensor) -> Iterator[tuple[dict[int, Any], int, Any]]:
-    """Those of the program. Training engines know about regions, and count their own."""
+    """The program's hooks on `weight`. Training engines' hooks are skipped, since they allow for repeated firing."""
     for hooks in internals.gradient_hooks(weight):
         for key, hook in list(hooks.items()):
             code = _code(hook)
@@ -131,9 +131,9 @@ def _sample(gradient: Any) -> Tensor | None:
 
 def _is_in_proportion(*samples: Tensor | None) -> bool:
     """Whether a hook has multiplied two gradients by the same factors."""
-    if any(one is None for one in samples):
+    if any(tensor is None for tensor in samples):
         return True
-    given, gave, given_next, gave_next = (one for one in samples if one is not None)
+    given, gave, given_next, gave_next = (tensor for tensor in samples if tensor is not None)
     with Unobserved():
         left, right = gave * given_next, gave_next * given
         return not bool((left - right).norm() > 0.02 * (left.norm() + right.norm()))

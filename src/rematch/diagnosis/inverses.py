@@ -13,7 +13,7 @@ from rematch.diagnosis.experiments import Lab
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.call import top_level
 from rematch.recompute.region import MOST_INPUT_NOISE
-from rematch.recompute.remedy import Conditions
+from rematch.recompute.site import Conditions
 from rematch.report.finding import Finding
 from rematch.state.change import Aspect
 
@@ -25,12 +25,12 @@ def run(lab: Lab, is_unrepeatable: bool) -> tuple[Attempt, Finding | None]:
     region, lab.compares = lab.region, False
 
     def attempt_with(conditions: Conditions) -> tuple[Attempt, float]:
-        attempt = lab.attempt(conditions, None, is_real=True)
+        attempt = lab.attempt(conditions, None, for_backward=True)
         return attempt, math.inf if attempt.error else region.input_gap(top_level(attempt.output))
 
     known = search.guess(lab) if is_unrepeatable else region.site.remedy.conditions(lab.changes)
     attempt, gap = attempt_with(known)
-    has_more = any(one not in known.restore for one in lab.recurring()) and not region.state.consumables
+    has_more = any(change not in known.restore for change in lab.recurring()) and not region.state.consumables
     if gap > region.kernel_rounding()() and has_more and not lab.has_communicated:
         lab.discard(attempt)
         attempt, nearer = attempt_with(Conditions(lab.recurring()))
@@ -39,6 +39,6 @@ def run(lab: Lab, is_unrepeatable: bool) -> tuple[Attempt, Finding | None]:
         else:
             lab.discard(attempt)
             attempt, gap = attempt_with(known)
-    drawn = next((one for one in lab.changes if one.path.aspect is Aspect.STREAM), None)
+    drawn = next((change for change in lab.changes if change.path.aspect is Aspect.STREAM), None)
     is_lost = drawn is not None and gap > MOST_INPUT_NOISE and attempt.error is None
     return attempt, randomness.other_pieces(region, drawn.path, "inverts it") if drawn and is_lost else None

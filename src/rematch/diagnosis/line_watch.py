@@ -14,6 +14,7 @@ from collections.abc import Hashable
 from types import FrameType
 from typing import Any
 
+from rematch._support import tracing
 from rematch._support.origin import Origin, of_file
 from rematch._torch import compiler
 from rematch.recompute import frames
@@ -36,19 +37,15 @@ class LineWatch(threading.local):
     def pause(self) -> None:
         """A region or a backward pass begins: its lines are not between the passes."""
         self.depth += 1
-        if sys.gettrace() == self._on_event:
-            sys.settrace(None)
-            if (
-                self.has_moved
-            ):  # Otherwise the same line of the user's is still running, and its end will tell.
-                self._check()
+        # If the user's line that was running is running still, the check at its end will see any change.
+        if tracing.stop(self._on_event) and self.has_moved:
+            self._check()
 
     def resume(self, region: Region | None = None) -> None:
         self.depth -= 1
         if region is not None:
-            self.waiting.append((weakref.ref(region), {one.path.group for one in region.writes.values()}))
-        # A debugger or a coverage tool may own the tracer.
-        if self.depth or not self.waiting or sys.gettrace() is not None or not self._can_afford():
+            self.waiting.append((weakref.ref(region), {write.path.group for write in region.writes.values()}))
+        if self.depth or not (self.waiting and tracing.is_free(self._on_event, True) and self._can_afford()):
             return
         self.line = self.library_line = None
         self.has_moved = False
@@ -61,13 +58,13 @@ class LineWatch(threading.local):
             elif origin is Origin.LIBRARY and self.line is None and self.follows_libraries:
                 frame.f_trace = self._on_library_event
             frame = frame.f_back
-        sys.settrace(self._on_event)
+        tracing.start(self._on_event, needs_lines=True)
 
     def forget(self, everything: bool = False) -> None:
         """Stop following the regions that backward has used."""
         self.waiting = [pair for pair in self.waiting if not everything and pair[0]() is not None]
-        if everything and sys.gettrace() == self._on_event:
-            sys.settrace(None)
+        if everything:
+            tracing.stop(self._on_event)
 
     def _can_afford(self) -> bool:
         return self.spent < _ALLOWANCE + _SHARE * (time.monotonic() - self.started)
@@ -77,7 +74,9 @@ class LineWatch(threading.local):
         latest = self.waiting[-1] if self.waiting and self.library_line is not None else None
         if latest is not None and (region := latest[0]()) is not None and self._can_afford():
             start = time.thread_time()
-            is_changed = any(one.path.group not in latest[1] for one in region.state.changes(ambient=False))
+            is_changed = any(
+                change.path.group not in latest[1] for change in region.state.changes(with_ambient=False)
+            )
             self.spent += time.thread_time() - start
             if is_changed:
                 self._check(self.library_line)
@@ -101,7 +100,7 @@ class LineWatch(threading.local):
             else None
         )
         if not self.waiting or not self._can_afford():
-            sys.settrace(None)
+            tracing.stop(self._on_event)
         return self._on_event
 
     def _check(self, library: frames.Line | None = None) -> None:
@@ -109,10 +108,10 @@ class LineWatch(threading.local):
         self.forget()
         for reference, known in self.waiting:
             region = reference()
-            for change in () if region is None else region.state.changes():
-                if change.path.group not in known and self.line is not None:
-                    known.add(change.path.group)
-                    region.changed_at[change.path.group] = self.line  # type: ignore[union-attr]
-                    if library is not None and change.path.root is not Root.AMBIENT:
-                        region.changed_by[change.path.group] = library  # type: ignore[union-attr]
+            if region is None or self.line is None:
+                continue
+            for path in (change.path for change in region.state.changes() if change.path.group not in known):
+                known.add(path.group)
+                lines = (self.line, None if path.root is Root.AMBIENT else library)
+                region.changed_at = {**region.changed_at, path.group: lines}
         self.spent += time.thread_time() - start

@@ -25,18 +25,22 @@ class Footprint(NamedTuple):
 
 def storages(tensors: Iterable[Any]) -> Storages:
     with Unobserved():
-        dense = (local(one) for one in tensors if isinstance(one, Tensor))
-        found = (one.untyped_storage() for one in dense if one is not None)
-        return {StorageWeakRef(one): one.nbytes() for one in found}
+        dense = (local(tensor) for tensor in tensors if isinstance(tensor, Tensor))
+        found = (tensor.untyped_storage() for tensor in dense if tensor is not None)
+        return {StorageWeakRef(item): item.nbytes() for item in found}
 
 
 def alive(known: Storages) -> Storages:
-    return {one: size for one, size in known.items() if not one.expired()}
+    return {storage: size for storage, size in known.items() if not storage.expired()}
 
 
 def without_weights(tensors: Iterable[Any]) -> list[Tensor]:
     """And without the numbers that ops save as tensors."""
-    return [one for one in tensors if isinstance(one, Tensor) and one.dim() and not _is_weights(one)]
+    return [
+        tensor
+        for tensor in tensors
+        if isinstance(tensor, Tensor) and tensor.dim() and not _is_weights(tensor)
+    ]
 
 
 def _is_weights(tensor: Tensor) -> bool:
@@ -47,7 +51,9 @@ def _is_weights(tensor: Tensor) -> bool:
 def activations(region: Region, args: Sequence[Any], tensors: Iterable[Any]) -> Storages:
     """Those of the tensors that the region's own pass has made."""
     given = storages([*args, *region.call.kwargs.values(), *region.state.tensors()])
-    return {one: size for one, size in storages(without_weights(tensors)).items() if one not in given}
+    return {
+        storage: size for storage, size in storages(without_weights(tensors)).items() if storage not in given
+    }
 
 
 def held_by(region: Region, args: Sequence[Any], tensors: Iterable[Any]) -> Footprint:
@@ -56,7 +62,7 @@ def held_by(region: Region, args: Sequence[Any], tensors: Iterable[Any]) -> Foot
 
 
 def weights_among(saved: Sequence[Tensor]) -> set[int]:
-    return {at for at, one in enumerate(saved) if _is_weights(one)}
+    return {at for at, tensor in enumerate(saved) if _is_weights(tensor)}
 
 
 def saved_in(region: Region, attempt: Attempt, weights: Container[int]) -> list[Tensor]:
@@ -67,5 +73,5 @@ def saved_in(region: Region, attempt: Attempt, weights: Container[int]) -> list[
     if region.call.traits.forward_has_grad:
         return [box[0] for at, box in enumerate(attempt.boxes) if at not in weights]
     outputs = top_level(tuple(attempt.output) if isinstance(attempt.output, list) else attempt.output)
-    nodes = autograd.nodes_from([one.grad_fn for one in outputs], attempt.first_node)
+    nodes = autograd.nodes_from([output.grad_fn for output in outputs], attempt.first_node)
     return [tensor for node in nodes for tensor in autograd.saved_by(node)]

@@ -7,7 +7,7 @@ import io
 import socket
 import sys
 from collections.abc import Callable, Iterator, Sized
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import takewhile
 from types import FrameType
@@ -15,6 +15,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rematch._support import tracing
 from rematch._support.origin import Origin, is_platform_module, of_file
 from rematch._torch import compiler, ops
 from rematch._torch.tensors import is_dense, storage_id
@@ -24,6 +25,7 @@ from rematch.recompute.digest import Digest, digest
 from rematch.recompute.fingerprint import Fingerprint
 from rematch.recompute.saved import form_text
 from rematch.state.change import ATOMS
+from rematch.state.containers import leaves
 from rematch.state.kinds.references import contents
 
 MOST_OPS = 20_000
@@ -82,7 +84,7 @@ class OpTrace:
     ops: list[Op] = field(default_factory=list)
     lines: dict[frames.Line, None] = field(default_factory=dict)
     allocates: bool = False
-    gradient_hooks: list[Digest] = field(default_factory=list)  # what each one that it registers is bound to
+    gradient_hooks: list[Digest] = field(default_factory=list)  # the values bound to each hook of the pass
     saved: Sized = ()  # the pass's saved tensors so far
     stops_at_native: bool = False  # whether a kernel that is not torch's counts as a collective
 
@@ -91,25 +93,14 @@ class OpTrace:
         with compiler.eager(), _TracingMode(self), self.following_lines() if self.detailed else nullcontext():
             yield
 
-    @contextmanager
-    def following_lines(self) -> Iterator[None]:
-        previous = sys.gettrace()
-        sys.settrace(self._on_line)
-        try:
-            yield
-        finally:
-            sys.settrace(previous)
+    def following_lines(self) -> AbstractContextManager[None]:
+        return tracing.borrowed(self._on_line)
 
     @contextmanager
     def scouting(self, _: object = None) -> Iterator[None]:
         """Also stop short of exchanges that bypass c10d: a file or a socket, and native code if `stops_at_native`."""
-        previous = sys.getprofile()
-        sys.setprofile(self._on_call)
-        try:
-            with self.watching():
-                yield
-        finally:
-            sys.setprofile(previous)
+        with tracing.borrowed(self._on_call, hears_c_calls=True), self.watching():
+            yield
 
     def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
         if event != "c_call" or frame.f_globals.get("__name__") in _LOGGERS:
@@ -145,7 +136,7 @@ class OpTrace:
         if name == "flex_attention":
             raise Untraceable
         told = self.detailed and name not in _UNTOLD and len(self.ops) < MOST_OPS
-        given = _flat([args, list(kwargs.values())]) if told else []
+        given = leaves([args, kwargs]) if told else []
         tensors = [value for value in given if isinstance(value, Tensor)]
         inputs = _prints(tensors)
         result = op(*args, **kwargs)
@@ -153,7 +144,7 @@ class OpTrace:
             self.allocates = True
             result.fill_(self.fill)
         if told:
-            made = [value for value in _flat([result]) if isinstance(value, Tensor)]
+            made = [value for value in leaves(result) if isinstance(value, Tensor)]
             with Unobserved():
                 reads = set(map(storage_id, tensors))
                 writes = set(map(storage_id, ops.written_arguments(op, args, kwargs)))
@@ -194,7 +185,7 @@ class _TracingMode(DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if any(kind.__name__ == "DTensor" for kind in types):
-            return NotImplemented  # It comes back as plain ops, with any collective in sight.
+            return NotImplemented  # DTensor then issues plain ops and collectives, which this mode sees.
         return self.trace.run(op, args, kwargs or {})
 
 
@@ -206,12 +197,6 @@ def _bound_numbers(hook: Any) -> Digest:
         *map(contents, getattr(hook, "__closure__", None) or ()),
     ]
     return digest([value for value in values if type(value) in ATOMS])
-
-
-def _flat(values: Any) -> list[Any]:
-    return [
-        item for value in values for item in (_flat(value) if isinstance(value, list | tuple) else [value])
-    ]
 
 
 def _form(tensor: Tensor) -> str:

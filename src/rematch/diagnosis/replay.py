@@ -23,10 +23,10 @@ from rematch.recompute.attempt import Attempt
 from rematch.recompute.digest import Digest, digest
 from rematch.recompute.fingerprint import Fingerprint, Gap
 from rematch.recompute.region import record_output
-from rematch.recompute.remedy import Conditions
 from rematch.recompute.saved import Recorder
+from rematch.recompute.site import Conditions
 from rematch.state.change import Label
-from rematch.state.search.walk import Sighting
+from rematch.state.search.walk import Feature
 
 
 class UsedTensor(NamedTuple):
@@ -41,13 +41,11 @@ class UsedTensor(NamedTuple):
 class TracedPass:
     attempt: Attempt
     trace: OpTrace
-    compared: list[int] = field(
-        default_factory=list
-    )  # the storages of those that are set beside the forward's
+    # The storage ids of the tensors that are compared with the forward's.
+    compared: list[int] = field(default_factory=list)
     used: dict[int, UsedTensor] = field(default_factory=dict)  # by the index of `compared`, where it has them
-    nodes: list[tuple[str, Digest]] = field(
-        default_factory=list
-    )  # if backward runs through this pass's graph
+    # Each graph node's name and constants. Filled only if backward runs through this pass's graph.
+    nodes: list[tuple[str, Digest]] = field(default_factory=list)
     writes: dict[Label, Digest] = field(default_factory=dict)
 
     @classmethod
@@ -59,7 +57,7 @@ class TracedPass:
         @contextmanager
         def around(attempt: Attempt) -> Iterator[None]:
             replay.trace.saved = attempt.boxes
-            with nullcontext() if Sighting.COMPILED in lab.region.state.sighted else watching():
+            with nullcontext() if Feature.COMPILED in lab.region.state.features else watching():
                 yield
             if attempt.error is None:
                 replay._describe(lab, attempt)
@@ -91,7 +89,7 @@ class TracedPass:
                 self.used[at] = UsedTensor(storage_id(tensor), tensor.dtype, found)
 
     def gaps(self, other: TracedPass) -> dict[int, Gap] | None:
-        """Of the used tensors that differ. None if the two do not even use the same tensors."""
+        """The gap of each used tensor that differs. None if a pass raised, or the two use different tensors."""
         if self.attempt.error or other.attempt.error or self.used.keys() != other.used.keys():
             return None
         gaps = {at: fingerprint.gap(used.print, other.used[at].print) for at, used in self.used.items()}
@@ -108,6 +106,6 @@ class TracedPass:
 
 
 def _is_result(tensor: Tensor) -> bool:
-    """Not a kernel's unused seed or workspace, which differs from pass to pass."""
+    """False for what looks like a kernel's unused seed or workspace, which differs from pass to pass."""
     is_seed = not tensor.is_floating_point() and tensor.numel() <= 4
     return not (is_seed or (tensor.dim(), tensor.dtype) == (1, torch.uint8))

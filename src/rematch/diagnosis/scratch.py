@@ -37,7 +37,9 @@ class Scratch:
         if not _is_isolated(lab, failed):
             return False
         indices, restored = failed.difference.indices, replace(failed.conditions, restore=lab.recurring())
-        if any(one not in failed.conditions.restore for one in restored.restore) and lab.scout(restored):
+        if any(change not in failed.conditions.restore for change in restored.restore) and lab.scout(
+            restored
+        ):
             difference = lab.run(restored).difference
             if difference.level <= Level.VALUES and not (
                 difference.level is Level.VALUES and {*indices} <= {*difference.indices}
@@ -46,7 +48,7 @@ class Scratch:
         return lab.unread_by_forward(failed.conditions, indices) and self._learn(lab, failed)
 
     def seems(self, lab: Lab, failed: Attempt) -> bool:
-        """For a region that cannot be repeated: only what has the form of a seed or of a workspace."""
+        """For a region that cannot be repeated: treat tensors shaped like seeds or workspaces as scratch."""
         forms = (
             [lab.expected.forms[at] for at in failed.difference.indices] if _is_isolated(lab, failed) else []
         )

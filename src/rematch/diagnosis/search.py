@@ -14,11 +14,11 @@ from rematch.diagnosis.changed_state import restoring
 from rematch.diagnosis.describe.evidence import Evidence
 from rematch.diagnosis.describe.naming import path_text
 from rematch.diagnosis.experiments import Lab
-from rematch.diagnosis.lead import Lead
+from rematch.diagnosis.reporter import LazyFinding
 from rematch.diagnosis.scratch import Scratch
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.difference import Level
-from rematch.recompute.remedy import NO_REMEDY, STOCK, Conditions, Remedy
+from rematch.recompute.site import NO_REMEDY, STOCK, Conditions, Remedy
 from rematch.report.finding import Cause, Finding
 from rematch.state.change import Aspect, Change, Label, Path, Root
 
@@ -28,7 +28,7 @@ _MOST_SINGLED_OUT = 12  # suspects that are each tried alone, and each left out
 
 @dataclass
 class Verdict:
-    leads: list[Lead] = field(default_factory=list)
+    lazy_findings: list[LazyFinding] = field(default_factory=list)
     cure: Conditions | None = STOCK  # under which the recomputation was seen to match, if any
 
 
@@ -42,7 +42,7 @@ class Searcher:
     def search(self, lab: Lab, stock: Attempt) -> Verdict:
         """`stock` is PyTorch's own recomputation, discarded, and differs beyond rounding."""
         if (explanation := compile.other_graph(lab, stock)) is not None and not lab.from_outside():
-            return Verdict([Lead.of(explanation.finding)], None)
+            return Verdict([LazyFinding.of(explanation.finding)], None)
         suspects = frozenset(change.path.pattern for change in lab.changes)
         known = self._solved.get(suspects, NO_REMEDY).conditions(lab.changes)
         if _explains(known, stock) and lab.matches(known):
@@ -57,7 +57,7 @@ class Searcher:
                 if stock.error is None:
                     lab.compare(stock)
                 verdict = self.search(lab, stock) if stock.difference.level > Level.ROUNDING else Verdict()
-                return Verdict(verdict.leads + notes, verdict.cure)
+                return Verdict(verdict.lazy_findings + notes, verdict.cure)
             if (
                 attempt.difference.filled_late
                 and attempt.difference.level > Level.ROUNDING
@@ -75,23 +75,27 @@ class Searcher:
                         return Verdict()  # It rounds differently, and what had changed is harmless.
                 # A region that varies by itself can match by luck, and even every other time.
                 if not (_explains(cure, stock) and lab.matches(cure) and lab.matches(cure)):
-                    return Verdict([Lead.of(table.without_state(lab, stock).finding)], None)
+                    return Verdict([LazyFinding.of(table.without_state(lab, stock).finding)], None)
                 if not cure.cold:
                     self._solved[suspects] = Remedy.of(cure)
                 return _verdict(lab, cure, stock)
             failures.append(attempt)
         fullest = max(
             failures,
-            key=lambda one: (len(one.conditions.restore), not one.conditions.to_end, one.conditions.replays),
+            key=lambda attempt: (
+                len(attempt.conditions.restore),
+                not attempt.conditions.to_end,
+                attempt.conditions.replays,
+            ),
             default=stock,
         )
         finding, other = table.without_state(lab, fullest)
         if other is None:
-            return Verdict([Lead.of(finding)], None)
+            return Verdict([LazyFinding.of(finding)], None)
         other = lab.smallest(other)
-        return Verdict([Lead.of(finding), *_verdict(lab, other, stock).leads], other)
+        return Verdict([LazyFinding.of(finding), *_verdict(lab, other, stock).lazy_findings], other)
 
-    def _found_scratch(self, lab: Lab, failed: Attempt, failures: int) -> list[Lead] | None:
+    def _found_scratch(self, lab: Lab, failed: Attempt, failures: int) -> list[LazyFinding] | None:
         """If more of the saved tensors turn out to be scratch, the notes about that."""
         if (
             failures <= _USUAL_SETS
@@ -103,7 +107,7 @@ class Searcher:
             return None
         # A float that no op reads may still be one that a hand-written backward uses.
         is_float = any(lab.expected.forms[at][1].is_floating_point for at in failed.difference.indices)
-        return [Lead.of(unknown.helper_differs(lab, failed))] * (
+        return [LazyFinding.of(unknown.helper_differs(lab, failed))] * (
             is_float and lab.region.call.traits.forward_has_grad
         )
 
@@ -115,19 +119,19 @@ def _explains(cure: Conditions, stock: Attempt) -> bool:
 
 
 def _candidates(lab: Lab) -> Iterator[Conditions]:
-    """The least daring first: to run an initialisation again may change weights for good."""
+    """The conditions to try, safest first: restoring too much may rerun an initialisation and change weights."""
     yield STOCK
     # Noise may flip a decision in any pass, and would then hide what else is right about that pass.
     base = Conditions(replays=bool(lab.region.tape.decisions))
     scripts, tried = lab.region.state.scripts, {frozenset[int]()}
     if base.replays:
         yield base
-    colds = [scripts, *([one] for one in scripts[:_MOST_SINGLED_OUT] if scripts[1:])] if scripts else []
+    colds = [scripts, *([script] for script in scripts[:_MOST_SINGLED_OUT] if scripts[1:])] if scripts else []
     yield from (replace(base, cold=cold) for cold in colds)
     sets = [lab.from_outside(), lab.recurring(), lab.changes]
     patterns = list(dict.fromkeys(change.path.pattern for change in lab.changes))[:_MOST_SINGLED_OUT]
-    sets += [[one for one in lab.changes if one.path.pattern != pattern] for pattern in patterns]
-    sets += [[one for one in lab.changes if one.path.pattern == pattern] for pattern in patterns]
+    sets += [[change for change in lab.changes if change.path.pattern != pattern] for pattern in patterns]
+    sets += [[change for change in lab.changes if change.path.pattern == pattern] for pattern in patterns]
     for at, changes in enumerate(sets):
         if (key := frozenset(map(id, changes))) not in tried:
             tried.add(key)
@@ -135,12 +139,11 @@ def _candidates(lab: Lab) -> Iterator[Conditions]:
             if scripts and at < _USUAL_SETS:
                 yield replace(base, restore=changes, cold=scripts)
     if not lab.region.checked and lab.region.call.stops_after is not None:
-        yield replace(
-            base, restore=lab.recurring(), to_end=True
-        )  # Witnesses alone do not show a tensor filled late.
+        # Try without early stop: witnesses alone do not show a tensor that is filled after it is saved.
+        yield replace(base, restore=lab.recurring(), to_end=True)
 
 
-def unnoticed(lab: Lab, matching: Attempt, changes: list[Change]) -> Lead:
+def unnoticed(lab: Lab, matching: Attempt, changes: list[Change]) -> LazyFinding:
     """For one suspect that alters the gradients, though `matching` shows no sign of it."""
 
     def make() -> Finding:
@@ -149,33 +152,37 @@ def unnoticed(lab: Lab, matching: Attempt, changes: list[Change]) -> Lead:
         finding.notes[0] = "confirmed: with it restored, the recomputation gives backward other values"
         return finding
 
-    return Lead(table.key_for(lab.region, changes[0].path), make)
+    return LazyFinding(table.key_for(lab.region, changes[0].path), make)
 
 
 def guess(lab: Lab) -> Conditions:
     """For a region that cannot be repeated: restore what it reads, unless the script may be managing that itself."""
     region = lab.region
     read = [
-        one
-        for one in lab.everything
-        if not (lab.is_idle(one.path) or region.state.is_output(one.path) or lab.is_managed(one))
+        change
+        for change in lab.everything
+        if not (lab.is_idle(change.path) or region.state.is_output(change.path) or lab.is_managed(change))
     ]
-    if any(one.restore is None for one in read):
+    if any(change.restore is None for change in read):
         return STOCK  # The forward's state cannot be had whole, and a part of it may do harm.
-    initialised = {id(one.path.module) for one in region.writes.values() if one.is_first_use}
+    initialised = {id(write.path.module) for write in region.writes.values() if write.is_first_use}
 
     def is_restored(change: Change) -> bool:
         path = change.path
         is_statistic = path.aspect is Aspect.BUFFER and id(path.module) not in initialised
         is_replayed = is_statistic or path.aspect is Aspect.STREAM or path.root is Root.ARGUMENT
-        return path.pattern not in lab.writers.foreign and (is_replayed or region.counterpart(change) is None)
+        return path.pattern not in lab.threads.foreign and (is_replayed or region.counterpart(change) is None)
 
     return Conditions(list(filter(is_restored, read)))
 
 
 def without_experiment(lab: Lab, failed: Attempt) -> Finding:
     """The likeliest cause of a mismatch in a region that cannot be repeated."""
-    left = [one for one in lab.changes if one not in failed.conditions.restore and not lab.is_idle(one.path)]
+    left = [
+        change
+        for change in lab.changes
+        if change not in failed.conditions.restore and not lab.is_idle(change.path)
+    ]
     if failed.difference.flips and not failed.conditions.replays:
         return nondeterministic_op.flipped(lab, failed, unknown.NO_EXPERIMENT)
     if not left or compile.other_graph(lab, failed):
@@ -184,10 +191,12 @@ def without_experiment(lab: Lab, failed: Attempt) -> Finding:
     doubts = [unknown.NO_EXPERIMENT]
     # Context variables differ in every GPU run, merely because backward has its own thread.
     others = [
-        one for one in others if one.path.root is not Root.AMBIENT or one.path.aspect is not Aspect.VALUE
+        change
+        for change in others
+        if change.path.root is not Root.AMBIENT or change.path.aspect is not Aspect.VALUE
     ]
     if others:
-        doubts.append("this also differs: " + ", ".join(f"`{path_text(one.path)}`" for one in others[:3]))
+        doubts.append("this also differs: " + ", ".join(f"`{path_text(other.path)}`" for other in others[:3]))
     finding = table.of_change(Evidence(lab, failed), first, doubts)
     finding.repaired_by_run = first in guess(lab).restore
     return finding
@@ -202,20 +211,20 @@ def _verdict(lab: Lab, cure: Conditions, stock: Attempt) -> Verdict:
     faults: dict[Hashable, list[Change]] = {}
     for changes in lab.groups(cure.restore).values():
         faults.setdefault(_owner(changes[0].path), changes)
-    leads = [
-        Lead(table.key_for(lab.region, changes[0].path), partial(_blamed, lab, cure, changes))
+    lazy_findings = [
+        LazyFinding(table.key_for(lab.region, changes[0].path), partial(_blamed, lab, cure, changes))
         for changes in faults.values()
     ]
     if cure.to_end:
-        leads.append(Lead(Cause.EARLY_STOP.value, partial(early_stop.unfilled, lab, cure)))
+        lazy_findings.append(LazyFinding(Cause.EARLY_STOP.value, partial(early_stop.unfilled, lab, cure)))
     if cure.replays and stock.difference.flips:
         flip = stock.difference.flips[0]
-        leads.append(
-            Lead(nondeterministic_op.flip_key(flip), partial(nondeterministic_op.flipped, lab, stock))
+        lazy_findings.append(
+            LazyFinding(nondeterministic_op.flip_key(flip), partial(nondeterministic_op.flipped, lab, stock))
         )
     if cure.cold:
-        leads.append(Lead.of(compile.optimised_script(lab, stock)))
-    return Verdict(leads, cure)
+        lazy_findings.append(LazyFinding.of(compile.optimised_script(lab, stock)))
+    return Verdict(lazy_findings, cure)
 
 
 def _owner(path: Path) -> Hashable:
@@ -229,7 +238,7 @@ def _blamed(lab: Lab, conditions: Conditions, suspects: list[Change]) -> Finding
     without = replace(conditions, restore=[change for change in conditions.restore if change not in suspects])
     failed = lab.run(without)
     if failed.difference.level <= Level.ROUNDING:
-        return None  # It was needed at another site, and is not here.
+        return None  # Another site needed these suspects restored, but this one matches without.
     evidence = Evidence(lab, failed, lab.trace(conditions), lab.trace(without))
     needed = lab.needed(conditions, suspects)
     if needed.path.root is Root.ARGUMENT and isinstance(needed.now, bool):

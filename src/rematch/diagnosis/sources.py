@@ -30,10 +30,9 @@ from rematch.state.change import Aspect
 
 # Multiples of `Region.kernel_rounding`. 2,000 atomic adds in bfloat16 differ by 6%, which is three of them.
 _MOST_SEEN, _MOST_UNSEEN = 12, 4
-_LAST_PLACES = (
-    64  # A difference within this many of float32's or float64's is no larger than a sum's own error.
-)
-_MOST_ON_A_CPU = 1e-3  # Its kernels tune nothing, so a larger difference needs a reason for another kernel.
+# A difference within this many epsilons of float32 or float64 is no larger than a sum's own error.
+_LAST_PLACES = 64
+_MOST_ON_A_CPU = 1e-3  # CPU kernels do not autotune, so a larger gap needs evidence that another kernel ran.
 _LEAST_BIASED = 2e-3  # TF32 truncates, so a smaller difference may well lean one way.
 
 
@@ -45,9 +44,7 @@ class _Upstream(enum.Flag):
     KERNEL = enum.auto()  # a product, a sum or the like, for which there is more than one algorithm
     CUSTOM = enum.auto()  # a kernel that is not torch's own
     OUTSIDE = enum.auto()  # floats from outside torch, which may have been others in the forward
-    FOREIGN = (
-        enum.auto()
-    )  # data from outside torch that differs between the replays, or a tensor that has changed
+    FOREIGN = enum.auto()  # outside data that differs between the replays, or a tensor that has changed
 
 
 @dataclass
@@ -65,8 +62,8 @@ def is_small(gap: Gap, limit: float) -> bool:
     return gap.depth <= _MOST_UNSEEN * limit and not (gap.bias > 0.5 and gap.depth > _LEAST_BIASED)
 
 
-def may_pass_late(comparison: Comparison, difference: Difference, limit: float, is_closed: bool) -> bool:
-    """For a difference that was read after backward. The site's next calls are examined in time.
+def may_pass_late(comparison: Comparison, difference: Difference, limit: float, reads_iterator: bool) -> bool:
+    """Whether a difference read after backward may pass as rounding. The site's next calls are then examined.
 
     Stopping a job that has only begun to round differently is worse than one step that is off by so little.
     """
@@ -80,7 +77,7 @@ def may_pass_late(comparison: Comparison, difference: Difference, limit: float, 
     if earned is not None:
         return all(gap.size <= _MOST_UNSEEN * max(limit, earned.size) for gap in floats.values())
     return all(
-        is_small(gap, limit) and (is_closed or _is_tiny(gap, forward.forms[at][1]))
+        is_small(gap, limit) and (not reads_iterator or _is_tiny(gap, forward.forms[at][1]))
         for at, gap in floats.items()
     )
 
@@ -145,7 +142,7 @@ def earn(lab: Lab, failed: Attempt) -> bool:
 def _could_be_a_kernel(
     lab: Lab, failed: Attempt, gaps: dict[int, Gap], upstream: _Upstream, limit: float
 ) -> bool:
-    """For a difference that the replays do not show, by the first tensor that has it."""
+    """Whether another kernel could explain a gap that the replays do not show, judged by the first tensor with it."""
     start = gaps[min(gaps)]
     left = [
         change
@@ -203,9 +200,9 @@ def _measured(
 
 def _grant(lab: Lab, failed: Attempt, earned: Rounding) -> bool:
     site = lab.region.site
-    site.rounding = earned.widened(site.rounding)
+    site.tolerate(earned)
     if not lab.region.checked:  # What is slight in a witness may be large on a faint branch before it.
-        site.check_for_a_while()
+        site.check_next_calls("it has begun to round differently")
     lab.compare(failed)
     return failed.difference.level <= Level.ROUNDING
 
@@ -269,9 +266,8 @@ def _origin(op: Op, twin: Op, limit: float, flow: _Flow) -> _Upstream:
         zip(op.inputs, twin.inputs, strict=True) if is_unseen else zip(op.outputs, twin.outputs, strict=True)
     )
     gaps = [(a.sample.dtype, gap) for a, b in pairs if a is not None and (gap := fingerprint.gap(a, b))]
-    if (
-        op.is_outside
-    ):  # Integers may be just the order of a sum. If they are more, what is saved will show it.
+    # Integers from outside may only shuffle the order of a sum. If they do more, the saved tensors will show it.
+    if op.is_outside:
         is_order = all(not is_float(dtype) and dtype is not torch.bool for dtype, _ in gaps)
         return _Upstream.NOTHING if is_order else _Upstream.FOREIGN
     if any(is_float(dtype) and gap.depth > _MOST_SEEN * limit for dtype, gap in gaps):

@@ -50,12 +50,12 @@ def watch(undo: ExitStack, on_no_match: Callable[[nn.Module, str, frames.Stack],
 
         @functools.wraps(stock_apply)
         def apply(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            before = [id(one) for one in model.modules()]
+            before = [id(module) for module in model.modules()]
             result = stock_apply(model, *args, **kwargs)
-            is_wrapped = any(CHECKPOINT_WRAPPED in children(one) for one in model.modules())
+            is_wrapped = any(CHECKPOINT_WRAPPED in children(module) for module in model.modules())
             if (
                 not is_wrapped
-                and before == [id(one) for one in model.modules()]
+                and before == [id(module) for module in model.modules()]
                 and _takes_stock_wrapper(args, kwargs)
             ):
                 policy = "auto_wrap_policy" if kwargs.get("auto_wrap_policy") or args[2:] else "check_fn"
@@ -87,9 +87,9 @@ def switches() -> Iterator[Switch]:
         module: stack
         for module, names in list(_flags.items())
         for name, stack in names.items()
-        if vars(module).get(name) is True and any(_obeys(one.__class__, name) for one in module.modules())
+        if vars(module).get(name) is True and any(_obeys(item.__class__, name) for item in module.modules())
     }
-    inner = {id(one) for module in flagged for one in module.modules() if one is not module}
+    inner = {id(item) for module in flagged for item in module.modules() if item is not module}
     by_line: dict[frames.Line | None, Switch] = {}
     for module, stack in flagged.items():
         if id(module) not in inner:
@@ -101,12 +101,12 @@ def switches() -> Iterator[Switch]:
 def _obeys(kind: Any, flag: str) -> bool:
     """Whether a method that computes reads the flag and calls a checkpoint. `save_checkpoint = True` is no switch."""
     methods = (
-        one
+        item
         for base in kind.__mro__
-        for name, one in vars(base).items()
+        for name, item in vars(base).items()
         if "forward" in name or name == "__call__"
     )
-    for method in (one for outer in methods for one in _with_wrapped(outer)):
+    for method in (item for outer in methods for item in _with_wrapped(outer)):
         used = mentions(method.__code__)
         if flag in used.names and any(
             "checkpoint" in name and name != flag for name in (*used.names, *used.globals)

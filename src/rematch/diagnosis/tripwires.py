@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,46 +13,27 @@ from rematch._torch import tensors as internals
 from rematch._torch.threadstate import Unobserved
 from rematch.recompute.call import top_level
 from rematch.recompute.region import Region
-from rematch.state.change import ATOMS, Aspect, Label, Path, Root
-from rematch.state.search import bounds
-from rematch.state.search.walk import attributes_of, slots_of
+from rematch.recompute.rounding import is_float
+from rematch.state.change import Aspect, Label, Path, Root
+from rematch.state.containers import tensors_in
 
 _OUTPUT = Path(Root.OUTER, "output")
-
-
-def _tensors_in(value: Any, path: Path, seen: set[int], depth: int = 6) -> Iterator[tuple[Tensor, Path]]:
-    kind = type(value)
-    if kind in ATOMS or id(value) in seen or not depth or issubclass(kind, nn.Module | nn.Parameter):
-        return
-    seen.add(id(value))
-    if issubclass(kind, Tensor):
-        if value.is_floating_point() or value.is_complex():
-            yield value, path
-        return
-    parts: list[tuple[Any, Path]] = []
-    if issubclass(kind, dict):
-        parts = [(item, path.item(key)) for key, item in dict.items(value)]
-    elif issubclass(kind, list | tuple):
-        parts = [(item, path.item(index)) for index, item in enumerate(value)]
-    elif not bounds.is_opaque(kind):
-        parts = [(item, path.attribute(name)) for name, item in attributes_of(value).items()]
-        parts += [(getattr(value, name, None), path.attribute(name)) for name, _ in slots_of(value)]
-    for item, where in parts:
-        yield from _tensors_in(item, where, seen, depth - 1)
 
 
 def leaving(region: Region, args: Sequence[Any], output: Any) -> dict[Label, tuple[Tensor, Path]]:
     """The tensors that leave the region other than as top-level outputs: nested ones, and side effects."""
     seen = {id(value) for value in (*args, *top_level(output))}
-    found = list(_tensors_in(output, _OUTPUT, seen))
+    found = list(tensors_in(output, _OUTPUT, seen))
     for change in region.state.changes():
         if change.path.aspect is not Aspect.PARAMETER and not (
             change.in_tensor and change.now.grad_fn is None
         ):
-            if not change.in_tensor:  # What was there before the forward did not come from it.
-                list(_tensors_in(change.then, change.path, seen))
-            found += _tensors_in(change.now, change.path, seen)
-    return {path.key: (tensor, path) for tensor, path in found}
+            # Add the place's earlier tensors to `seen`: the forward did not make them.
+            if not change.in_tensor:
+                list(tensors_in(change.then, change.path, seen))
+            found += tensors_in(change.now, change.path, seen)
+    floats = (pair for pair in found if is_float(pair[0].dtype) and not isinstance(pair[0], nn.Parameter))
+    return {path.key: (tensor, path) for tensor, path in floats}
 
 
 def lacks_input_with_grad(args: Sequence[Any]) -> bool:
@@ -75,9 +56,9 @@ class _Tripwire(torch.autograd.Function):
 
 
 def wire(tensor: Tensor, alarm: Callable[[], None]) -> None:
-    """Sound `alarm` if a gradient comes back from any later use of `tensor`. Its values stay as they are."""
+    """Call `alarm` if a gradient comes back from any later use of `tensor`. Its values stay as they are."""
     side_tensors.note_given_grad()
-    if internals.base(tensor) is not None:  # Autograd lets few views be marked as written in place.
+    if internals.base(tensor) is not None:  # Autograd refuses `mark_dirty` on many views, so use a hook.
         if not tensor.requires_grad:
             tensor.requires_grad_().register_hook(lambda _: alarm())
         return

@@ -1,16 +1,16 @@
 """The contract between engines, which find checkpointed calls, and policies, which decide about them.
 
-An engine is a function `install(undo, current)` that patches its entry points. For each call it asks
+An engine is a module whose `install(undo, current)` patches its entry points. For each call it asks
 `current()` for the policy, and tells that policy of the call's events. It knows nothing of findings.
 """
 
 from __future__ import annotations
 
+import abc
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -31,7 +31,7 @@ class Stop(NamedTuple):
     cause: Exception | None = None
 
 
-def go_on(outcome: T | Stop) -> T:
+def raise_if_stopped(outcome: T | Stop) -> T:
     """The one place where a policy's decision becomes an exception."""
     if isinstance(outcome, Stop):
         if outcome.cause is None:
@@ -74,7 +74,7 @@ class Returned:
     inputs: Sequence[Any]  # what autograd was given, which may be more than the function's `args`
 
 
-Event = Unpacked | UnpackedTwice | ResultsSpent | Recomputed | Returned
+RegionEvent = Unpacked | UnpackedTwice | ResultsSpent | Recomputed | Returned
 
 
 @dataclass(frozen=True)
@@ -124,49 +124,72 @@ class Uncopied:
     prints: list[Fingerprint | None]  # of the input when the forward began, and now
 
 
-News = Unchecked | Inspected | Redrawn | Reread | Uncopied
+EngineEvent = Unchecked | Inspected | Redrawn | Reread | Uncopied
 
 
-class Decider(Protocol):
-    """What an engine may ask. None always means "do as you would without me"."""
+class Policy(abc.ABC):
+    """What an engine may ask. No method raises, and None always means "do as you would without me"."""
 
+    outranks = False  # whether it keeps the calls from policies that are installed later
+
+    @abc.abstractmethod
     def begin(self, call: Call) -> Region | None:
         """The forward is about to start."""
 
+    @abc.abstractmethod
     def end_forward(self, region: Region, output: Any, error: BaseException | None) -> None:
-        """`error` is on its way to the script."""
+        """The forward has returned `output`, or raised `error`, which is on its way to the script."""
 
+    @abc.abstractmethod
     def recompute(self, region: Region, args: Sequence[Any]) -> Attempt | Stop | None:
-        """The pass that backward is to use."""
+        """Return the pass that backward is to use."""
 
-    def recut(self, region: Region, args: Sequence[Any], own: Sequence[Any] | None) -> Attempt | Stop | None:
-        """Likewise, for a piece of the input that no forward had. `own` are the forward's, if not yet tried."""
+    @abc.abstractmethod
+    def recompute_slice(
+        self, region: Region, args: Sequence[Any], own: Sequence[Any] | None
+    ) -> Attempt | Stop | None:
+        """Recompute on a slice of the input that backward has cut otherwise than the forward did.
 
-    def note(self, region: Region, event: Event) -> Stop | None: ...
+        `own` are the forward's inputs. They are passed once, so that a remedy can be found on them.
+        """
 
-    def tell(self, news: News) -> None:
-        """Of something that belongs to no region."""
+    @abc.abstractmethod
+    def on_region_event(self, region: Region, event: RegionEvent) -> Stop | None: ...
+
+    @abc.abstractmethod
+    def on_engine_event(self, event: EngineEvent) -> None: ...
+
+    @abc.abstractmethod
+    def failed(self, region: Region | None, error: Exception) -> None:
+        """rematch's own code has raised."""
+
+    def skipped(self) -> None:  # noqa: B027
+        """A call was left to its engine, because it was traced rather than run."""
 
     def converts(self, call: Call) -> bool:
         """Whether a call whose forward has no grad should run as one whose forward has."""
+        return False
 
     def revokes(self, region: Region, output: Any, error: Exception | None) -> bool:
         """Whether a converted forward has been taken back, and must run again as the script wrote it."""
+        return False
 
-
-class Policy(Decider, Protocol):
-    """A decider whose methods never raise."""
+    @property
+    def repairer(self) -> Policy:
+        """The policy that serves `rematch.checkpoint` while this one is current."""
+        return self
 
     def shield(self, function: Callable[..., T], *args: Any) -> T | None:
-        """Run the engine's own bookkeeping. If that raises, the user is told and the job goes on."""
+        """Run some bookkeeping. If that raises, the user is told and the job goes on."""
+        try:
+            return function(*args)
+        except Exception as error:
+            self.failed(None, error)
+            return None
 
 
-class Current(Protocol):
-    def __call__(self, while_tracing: bool = False) -> Policy | None:
-        """The policy for a call that is made now. While tensors are stand-ins there is none, unless asked for."""
-
-
-Engine = Callable[[ExitStack, Current], None]
+# Gives the policy for a call that is made now. While tensors are fake there is none, unless `while_tracing=True`.
+Current = Callable[..., Policy | None]
 
 
 def run_forward(policy: Policy, region: Region | None, forward: Callable[[], T]) -> T:

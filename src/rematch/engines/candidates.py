@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from rematch._support.origin import Origin, of_file
 from rematch._torch.modules import children
 from rematch.engines import dialects
-from rematch.engines.traps import Door
+from rematch.engines.traps import EntryPoint
 from rematch.state.search.code import mentions
 
 _TURNS_GRAD_ON = frozenset({"enable_grad", "set_grad_enabled", "vjp"})
@@ -24,7 +24,10 @@ _DEEPEST = 3  # helpers behind helpers
 
 
 class FunctionKind:
-    """A Function whose backward is not torch's own. Its code says where to look, and its passes what is so."""
+    """A Function whose backward is not torch's own.
+
+    Its bytecode suggests which modules its backward may call, and the calls that are observed confirm it.
+    """
 
     def __init__(self, cls: type) -> None:
         self.dialect = dialects.of_function(cls)
@@ -43,30 +46,37 @@ class FunctionKind:
 
     def may_recompute(self, args: Sequence[Any]) -> bool:
         """Gradients may also be turned on by a module's method, or by an object that recomputes for it."""
-        found = [self.names, *(self.names_for(one) for top in modules_among(args) for one in _members(top))]
-        helpers = {type(one) for one in args if not isinstance(one, nn.Module | Tensor)}
+        found = [
+            self.names,
+            *(self.names_for(module) for top in modules_among(args) for module in _members(top)),
+        ]
+        helpers = {type(arg) for arg in args if not isinstance(arg, nn.Module | Tensor)}
         found += [_names(vars(kind).values(), kind) for kind in helpers]
         return not all(map(_TURNS_GRAD_ON.isdisjoint, found))
 
-    def doors(self, modules: Sequence[nn.Module]) -> list[Door]:
+    def entry_points(self, modules: Sequence[nn.Module]) -> list[EntryPoint]:
         """A forward may call what it was given, or its parts. A reversible one calls blocks in a list."""
-        doors = [
-            Door(one, "forward") for one in modules if not isinstance(one, nn.ModuleList | nn.ModuleDict)
+        entry_points = [
+            EntryPoint(module, "forward")
+            for module in modules
+            if not isinstance(module, nn.ModuleList | nn.ModuleDict)
         ]
-        for member in (one for top in modules for one in _members(top)):
-            doors += [
-                Door(member),
-                *(Door(child) for child in children(member).values() if child is not None),
+        for member in (module for top in modules for module in _members(top)):
+            entry_points += [
+                EntryPoint(member),
+                *(EntryPoint(child) for child in children(member).values() if child is not None),
             ]
-        return list({door.key: door for door in doors}.values())
+        return list({entry_point.key: entry_point for entry_point in entry_points}.values())
 
-    def parts(self, module: nn.Module, is_flagged: bool) -> list[Door]:
-        """Those that backward may call in place of the whole: by name, or behind a wrapper that takes a flag."""
+    def parts(self, module: nn.Module, is_flagged: bool) -> list[EntryPoint]:
+        """The children that backward may call in place of `module`: those it names, or all if `module` got a flag."""
         names = self.names_for(module)
         named = [
-            one for name, one in children(module).items() if one is not None and (is_flagged or name in names)
+            item
+            for name, item in children(module).items()
+            if item is not None and (is_flagged or name in names)
         ]
-        return [Door(member) for one in named for member in _members(one)]
+        return [EntryPoint(member) for item in named for member in _members(item)]
 
 
 # None for an ordinary Function.
@@ -74,7 +84,7 @@ known: weakref.WeakKeyDictionary[type, FunctionKind | None] = weakref.WeakKeyDic
 
 
 def judge(cls: Any, args: Sequence[Any]) -> FunctionKind | None:
-    """At a Function's first call. The safety net speaks up for one that is misjudged."""
+    """Decide at a Function's first call whether it may recompute. `safety_net.py` reports any that this misses."""
     known[cls] = None
     with suppress(Exception):
         if _is_programs(inspect.unwrap(cls.forward)) and (found := FunctionKind(cls)).may_recompute(args):
@@ -83,14 +93,14 @@ def judge(cls: Any, args: Sequence[Any]) -> FunctionKind | None:
 
 
 def suspect(cls: Any) -> None:
-    """Its backward has been seen to build a graph, whatever its code seemed to say."""
+    """Follow this Function from now on: its backward built a graph, whatever `judge` read in its code."""
     if known.get(cls) is None and _is_programs(inspect.unwrap(cls.forward)):
         known[cls] = FunctionKind(cls)
 
 
 def modules_among(args: Iterable[Any]) -> list[nn.Module]:
-    flat = (one for arg in args for one in (arg if type(arg) in (list, tuple) else [arg]))
-    return [one for one in flat if isinstance(one, nn.Module)]
+    flat = (item for arg in args for item in (arg if type(arg) in (list, tuple) else [arg]))
+    return [module for module in flat if isinstance(module, nn.Module)]
 
 
 def _members(module: nn.Module) -> Iterator[nn.Module]:
@@ -115,15 +125,15 @@ def _names(functions: Iterable[Any], owner: type) -> frozenset[str]:
                 continue
             if "decorate_context" in function.__code__.co_name:  # as `@torch.enable_grad()` makes
                 cells = [cell.cell_contents for cell in function.__closure__ or ()]
-                found.update(type(getattr(one, "__self__", one)).__name__ for one in cells)
+                found.update(type(getattr(cell, "__self__", cell)).__name__ for cell in cells)
             function = inspect.unwrap(function)
             if _is_programs(function):
                 used = mentions(function.__code__)
                 outer = [function.__globals__.get(name) for name in used.globals]
-                holders = [*owner.__mro__, *(one for one in outer if isinstance(one, type | ModuleType))]
+                holders = [*owner.__mro__, *(item for item in outer if isinstance(item, type | ModuleType))]
                 helpers += outer + [
-                    vars(one).get(name) for one in holders for name in used.names - {"forward"}
+                    vars(holder).get(name) for holder in holders for name in used.names - {"forward"}
                 ]
                 found.update(used.names, used.globals)
-        functions = [one for one in helpers if one is not None]
+        functions = [helper for helper in helpers if helper is not None]
     return frozenset(found)

@@ -74,7 +74,7 @@ def install(undo: ExitStack, current: Current) -> None:
             _save_copies(cut, is_asked),
         )
         if is_asked:
-            policy.tell(Inspected(cut.regions))
+            policy.on_engine_event(Inspected(cut.regions))
         if (copied or uncopied) and (number := graphs.graph_being_cut()) is not None:
             if not watched:
                 functions.intercept_apply(undo, on_apply)
@@ -91,7 +91,8 @@ def install(undo: ExitStack, current: Current) -> None:
         output = apply(*args, **kwargs)
         if (before or large) and (node := functions.node_behind(output, cls)) is not None:
             seen = [
-                (args[one.at], internals.version(args[one.at]), one, values) for one, values in before or ()
+                (args[source.at], internals.version(args[source.at]), source, values)
+                for source, values in before or ()
             ]
             node.register_prehook(lambda _: policy.shield(_compare, policy, graph, seen))
             node.register_prehook(lambda _: policy.shield(_compare_uncopied, policy, graph, large))
@@ -101,7 +102,7 @@ def install(undo: ExitStack, current: Current) -> None:
 
 
 def _save_draws(policy: Policy, cut: Cut, caller: frames.Stack, is_asked: bool) -> bool:
-    """The latest first, since a saved result spares the ops before it."""
+    """Save the results of random ops that backward would draw anew. Go latest first: that may spare earlier ops."""
     has_saved = False
     while node := next(filter(partial(_draws_anew, cut), reversed(cut.recomputed())), None):
         count = len(cut.saved)
@@ -109,7 +110,7 @@ def _save_draws(policy: Policy, cut: Cut, caller: frames.Stack, is_asked: bool) 
         if len(cut.saved) == count:
             raise RuntimeError(f"the result of {node.target} cannot be saved")
         name, has_saved = graphs.op_name(node), True
-        policy.tell(
+        policy.on_engine_event(
             Redrawn(name, _places(node, "drawn here"), caller, cut.budget < 1, graphs.is_random(node))
         )
     for node in filter(graphs.is_custom, cut.recomputed() if is_asked else ()):
@@ -117,7 +118,7 @@ def _save_draws(policy: Policy, cut: Cut, caller: frames.Stack, is_asked: bool) 
             places = _places(node, "called here") or frames.places(
                 caller, "the compiled function is called here"
             )
-            policy.tell(Unchecked(f"the custom op `{graphs.op_name(node)}`", _OPAQUE, places))
+            policy.on_engine_event(Unchecked(f"the custom op `{graphs.op_name(node)}`", _OPAQUE, places))
     return has_saved
 
 
@@ -130,14 +131,16 @@ def _draws_anew(cut: Cut, node: Node) -> bool:
 
 
 def _save_copies(cut: Cut, is_asked: bool) -> tuple[list[_Copied], list[_Copied]]:
-    """Of inputs that the graph itself writes, and of small ones that the script could write before backward.
+    """Save copies of inputs that the graph writes, and of small ones that the script could write before backward.
 
     The second list has the other inputs that backward recomputes from: weights and large tensors.
     """
     recomputed, copied, uncopied = set(cut.recomputed()), [], []
     for at, source in enumerate(cut.inputs()):
         value, is_weight = source.meta.get("val"), graphs.is_parameter(source)
-        readers = [one for one in source.users if one in recomputed and not graphs.only_updates(one, source)]
+        readers = [
+            user for user in source.users if user in recomputed and not graphs.only_updates(user, source)
+        ]
         if not (isinstance(value, Tensor) and readers):
             continue
         is_small = type(size := value.numel()) is int and size * value.element_size() <= SMALL
@@ -155,7 +158,7 @@ _Before = list[tuple[_Copied, weakref.ref[Tensor], Fingerprint | None]]
 
 
 def _fingerprints(graph: _Graph, args: Sequence[Any]) -> _Before:
-    """Not of activations, which are written only with a new version: torch then raises by itself."""
+    """Fingerprint the uncopied inputs. Skip activations: a write changes their version, and torch then raises."""
     with Unobserved(), without_autocast():
         found = [(source, args[source.at]) for source in graph.uncopied if args[source.at].grad_fn is None]
         prints = fingerprint.take_all((tensor, None, internals.is_weight(tensor)) for _, tensor in found)
@@ -168,22 +171,26 @@ def _compare_uncopied(policy: Policy, graph: _Graph, before: _Before) -> None:
         prints = fingerprint.take_all((tensor, entry[2], False) for entry, tensor in alive)
     for ((source, reference, then), _), now in zip(alive, prints, strict=True):
         if now is not then:
-            policy.tell(Uncopied(reference, source.places, graph.caller, [then, now]))
+            policy.on_engine_event(Uncopied(reference, source.places, graph.caller, [then, now]))
 
 
 def _digests(graph: _Graph, args: Sequence[Any]) -> list[tuple[_Copied, Digest]]:
     may_wait = next(graph.calls) < _WAITING_CALLS
-    return [(one, digest(args[one.at])) for one in graph.copied if may_wait or args[one.at].is_cpu]
+    return [
+        (source, digest(args[source.at])) for source in graph.copied if may_wait or args[source.at].is_cpu
+    ]
 
 
 def _compare(policy: Policy, graph: _Graph, seen: list[tuple[Tensor, int, _Copied, Digest]]) -> None:
     """The copy is the repair. This only finds out whether it was needed, so that the user can be told."""
     for tensor, version, copied, values in seen:
         if not digest(tensor).matches(values):
-            policy.tell(Reread(tensor, copied.places, graph.caller, internals.version(tensor) != version))
+            policy.on_engine_event(
+                Reread(tensor, copied.places, graph.caller, internals.version(tensor) != version)
+            )
 
 
 def _places(node: Node, label: str) -> list[Location]:
-    lines = [one for one in graphs.source_lines(node) if of_file(one[0]) is not Origin.PLATFORM]
-    lines.sort(key=lambda one: of_file(one[0]))
+    lines = [line for line in graphs.source_lines(node) if of_file(line[0]) is not Origin.PLATFORM]
+    lines.sort(key=lambda item: of_file(item[0]))
     return [Location(file, line, label, name.replace("<module>", "")) for file, line, name in lines[:1]]

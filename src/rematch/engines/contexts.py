@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from rematch.state.change import ATOMS, same
+from rematch.state.containers import attributes_of
 from rematch.state.search import bounds
-from rematch.state.search.walk import attributes_of
 
 _MOST_CONTAINERS = 4096
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from rematch._support.patching import after_import, replace
 from rematch._torch import compiler, functions
 from rematch.engines import dialects, safety_net
-from rematch.engines.base import Current, Policy, go_on, run_forward
+from rematch.engines.base import Current, Policy, raise_if_stopped, run_forward
 from rematch.engines.foreign import ForeignCall
 from rematch.recompute.region import Region
 
@@ -49,7 +49,7 @@ def _followed(policy: Policy, function: Any) -> Callable[..., Any]:
         if hooks is None or region is None:
             return function(*args)
         safety_net.note_covered()
-        if (attempt := go_on(policy.recompute(region, args))) is None:
+        if (attempt := raise_if_stopped(policy.recompute(region, args))) is None:
             return function(*args)
         for box in attempt.boxes:
             hooks[0](box[0])

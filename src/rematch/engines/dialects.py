@@ -1,4 +1,4 @@
-"""What each engine is called, and which remedies exist in it. Only the wording of findings depends on this."""
+"""What each engine is called, and which remedies exist in it. torch's own checkpoint has no dialect."""
 
 from __future__ import annotations
 

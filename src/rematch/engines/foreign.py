@@ -41,15 +41,7 @@ class ForeignCall(Call):
         self.actions: list[Callable[[], object]] | None = None  # for the end of the engine's backward
         with Unobserved():
             self._shapes = list(map(_shape, inputs))
-            self._views = {at: view for at, one in enumerate(inputs) if (view := _view(one))}
-
-    @property
-    def stops_after(self) -> None:
-        return None
-
-    @property
-    def selection(self) -> None:
-        return None
+            self._views = {at: view for at, item in enumerate(inputs) if (view := _view(item))}
 
     def stack(self) -> frames.Stack:
         return frames.stack(False, self.caller)
@@ -83,7 +75,7 @@ class ForeignCall(Call):
         ]
         pairs += [(value, kwargs[name]) for name, value in self.kwargs.items()]
         is_alike = all(same(a, b) or not (type(a) in ATOMS or type(b) in ATOMS) for a, b in pairs)
-        return inputs if is_alike and self._weak == [isinstance(one, Tensor) for one in inputs] else None
+        return inputs if is_alike and self._weak == [isinstance(value, Tensor) for value in inputs] else None
 
     def has_shapes_of(self, inputs: Sequence[Any]) -> bool:
         with Unobserved():
@@ -102,9 +94,9 @@ class ForeignCall(Call):
             for at, (base, *geometry) in self._views.items():
                 if inputs[at] is None and (whole := internals.follow(base)) is not None:
                     inputs[at] = whole.as_strided(*geometry)
-            if any(weak and one is None for one, weak in zip(inputs, self._weak, strict=True)):
+            if any(weak and item is None for item, weak in zip(inputs, self._weak, strict=True)):
                 return None
-            return [one.detach() if weak else one for one, weak in zip(inputs, self._weak, strict=True)]
+            return [item.detach() if weak else item for item, weak in zip(inputs, self._weak, strict=True)]
 
 
 def _shape(value: Any) -> tuple[int, ...]:

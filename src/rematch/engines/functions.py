@@ -18,12 +18,12 @@ from torch import Tensor, nn
 from rematch._torch import functions
 from rematch._torch.functions import Apply
 from rematch.engines import candidates, safety_net
-from rematch.engines.base import Current, Policy, Returned, go_on
+from rematch.engines.base import Current, Policy, Returned, raise_if_stopped
 from rematch.engines.candidates import FunctionKind
 from rematch.engines.passes import Passes
 from rematch.engines.stand_ins import is_replaceable, stand_in
-from rematch.engines.traps import Door, Traps
-from rematch.state.search.walk import attributes_of
+from rematch.engines.traps import EntryPoint, Traps
+from rematch.state.containers import attributes_of
 
 _NO_PAIR = "its backward builds a graph, but makes none of the calls that its forward made"
 
@@ -51,16 +51,16 @@ class _Application:
     def __init__(self, policy: Policy, cls: type, candidate: FunctionKind, args: Sequence[Any]) -> None:
         self.cls, self.candidate = cls, candidate
         self.passes = Passes(policy, candidate.dialect, args, sys._getframe(1))
-        self.doors: dict[Hashable, Door] = {}  # those through which the forward made a region
+        self.entry_points: dict[Hashable, EntryPoint] = {}  # those through which the forward made a region
         self.given: set[int] = set()
         self.traps: Traps | None = None  # while the engine's code runs
 
     def run(self, apply: Apply, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         passes, modules = self.passes, candidates.modules_among(args)
-        given = [self._stand_in(at, one) if is_replaceable(one) else one for at, one in enumerate(args)]
+        given = [self._stand_in(at, item) if is_replaceable(item) else item for at, item in enumerate(args)]
         self.given = set(map(id, modules))
         try:
-            with self._trapping(passes.policy.shield(self.candidate.doors, modules) or ()):
+            with self._trapping(passes.policy.shield(self.candidate.entry_points, modules) or ()):
                 output = apply(*given, **kwargs)
             region, first_args = passes.only_region, passes.first_args
         finally:
@@ -69,7 +69,7 @@ class _Application:
             functions.surround_backward(node, self._backward)
             passes.policy.shield(self._follow_keepers, node, args)
         if region is not None and self.candidate.turns_grad_on:
-            go_on(passes.policy.note(region, Returned(first_args, output, args)))
+            raise_if_stopped(passes.policy.on_region_event(region, Returned(first_args, output, args)))
         return output
 
     def _stand_in(self, key: Hashable, fn: Any) -> Any:
@@ -84,53 +84,55 @@ class _Application:
 
     def _follow_keepers(self, node: Any, args: Sequence[Any]) -> None:
         """An argument that keeps the node and the callable recomputes by itself, as `CheckpointWithoutOutput` does."""
-        for scope in (attributes_of(one) for one in args if not isinstance(one, Tensor | nn.Module)):
+        for scope in (attributes_of(arg) for arg in args if not isinstance(arg, Tensor | nn.Module)):
             if any(value is node for value in scope.values()):
                 for at, fn in enumerate(args):
-                    key = Door(fn).key if isinstance(fn, nn.Module) else at
+                    key = EntryPoint(fn).key if isinstance(fn, nn.Module) else at
                     if key in self.passes.regions:
                         names = [name for name, value in scope.items() if value is fn]
                         scope.update(dict.fromkeys(names, self._stand_in(key, fn)))
 
     @contextmanager
-    def _trapping(self, doors: Sequence[Door]) -> Iterator[None]:
-        if not doors:
+    def _trapping(self, entry_points: Sequence[EntryPoint]) -> Iterator[None]:
+        if not entry_points:
             yield
             return
-        self.traps = Traps(self._sprung)
+        self.traps = Traps(self._intercept)
         try:
-            with self.traps.only(doors):
+            with self.traps.only(entry_points):
                 yield
         finally:
             self.traps = None
 
-    def _sprung(self, door: Door, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        traps, passes, module = self.traps, self.passes, door.module
+    def _intercept(self, entry_point: EntryPoint, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        traps, passes, module = self.traps, self.passes, entry_point.module
         assert traps is not None
         if not passes.in_forward:
-            with traps.only(one for one in self.doors.values() if one.module is not module):
-                return passes.again(door.key, door.function, args, kwargs)
+            with traps.only(
+                entry_point for entry_point in self.entry_points.values() if entry_point.module is not module
+            ):
+                return passes.again(entry_point.key, entry_point.function, args, kwargs)
         is_flagged = id(module) not in self.given and any(
-            type(one) is bool for one in (*args, *kwargs.values())
+            type(item) is bool for item in (*args, *kwargs.values())
         )
         with traps.only(passes.policy.shield(self.candidate.parts, module, is_flagged) or ()):
             if module in self.candidate.idle:
-                return door.function(*args, **kwargs)
-            self.doors[door.key] = door
-            return passes.forward(door.key, door.function, args, kwargs)
+                return entry_point.function(*args, **kwargs)
+            self.entry_points[entry_point.key] = entry_point
+            return passes.forward(entry_point.key, entry_point.function, args, kwargs)
 
     @contextmanager
     def _backward(self) -> Iterator[None]:
         passes, candidate, graphs = self.passes, self.candidate, list[None]()
         outer, safety_net.thread.on_graph = safety_net.thread.on_graph, partial(graphs.append, None)
         try:
-            with passes.backward(), self._trapping(list(self.doors.values())):
+            with passes.backward(), self._trapping(list(self.entry_points.values())):
                 yield
         finally:
             safety_net.thread.on_graph = outer
         if passes.paired:
-            for key in self.doors.keys() - passes.paired:
-                candidate.idle[self.doors[key].module] = True
+            for key in self.entry_points.keys() - passes.paired:
+                candidate.idle[self.entry_points[key].module] = True
         elif graphs:
             candidate.idle.clear()
             passes.tell_unchecked(_NO_PAIR)

@@ -14,15 +14,15 @@ from torch import Tensor
 from rematch._torch import autograd, threadstate
 from rematch._torch.tensors import storage_id
 from rematch.engines import safety_net
-from rematch.engines.base import Policy, Stop, Unchecked, go_on, run_forward
+from rematch.engines.base import Policy, Stop, Unchecked, raise_if_stopped, run_forward
 from rematch.engines.foreign import ForeignCall
 from rematch.engines.traps import without_traps
 from rematch.recompute import frames
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.call import Dialect
 from rematch.recompute.region import MOST_INPUT_NOISE, Region
-from rematch.recompute.site import Habit
-from rematch.state.change import Aspect, Change, Label, same
+from rematch.recompute.site import Fact
+from rematch.state.change import Aspect, Change, Label
 
 _OTHER_INPUTS = "its backward calls the function with other inputs than its forward did"
 _OTHER_PIECES = (
@@ -51,7 +51,7 @@ class Passes:
         self._actions: list[Callable[[], object]] = []
         self._at_node: dict[Label, Change] | None = None
         self._stack = frames.Stack()
-        self._is_recut = self._is_told = False
+        self._has_sliced = self._is_told = False
 
     @property
     def only_region(self) -> Region | None:
@@ -84,18 +84,18 @@ class Passes:
 
     def _is_piece(self, args: Sequence[Any]) -> bool:
         with threadstate.Unobserved():
-            given = {storage_id(one) for one in self._inputs if isinstance(one, Tensor)}
+            given = {storage_id(tensor) for tensor in self._inputs if isinstance(tensor, Tensor)}
             return all(
-                storage_id(one) in given
-                for one in args
-                if isinstance(one, Tensor) and one.is_floating_point()
+                storage_id(arg) in given
+                for arg in args
+                if isinstance(arg, Tensor) and arg.is_floating_point()
             )
 
     def end_forward(self) -> None:
-        """What has changed since the callable returned, the engine has changed."""
+        """Note state that changed after the callable returned as the engine's own, and drop the forward's inputs."""
         if (region := self.only_region) is not None and region.checked:
             changes = self._changes(region).items()
-            self._note_engines(region, [one for key, one in changes if key not in region.writes])
+            self._note_engines(region, [change for key, change in changes if key not in region.writes])
         if not self.regions:
             self._stack = frames.stack(False, self._caller)
         self.in_forward, self.first_args, self._inputs, self._caller = False, (), (), None
@@ -121,7 +121,7 @@ class Passes:
             and not (torch.is_grad_enabled() or kwargs)
         ):
             ask = self.policy.shield(self._as_inverse, fn, args)
-        if ask is not None and (attempt := go_on(ask())) is not None:
+        if ask is not None and (attempt := raise_if_stopped(ask())) is not None:
             return attempt.output
         covered = safety_net.count()
         output = fn(*args, **kwargs)  # The modules inside it may still be paired.
@@ -134,7 +134,11 @@ class Passes:
     ) -> Callable[[], Attempt | Stop | None] | None:
         """How to ask the policy for this call, if it is a recomputation."""
         regions = self.regions[key]
-        alike = [(one, inputs) for one in regions if (inputs := _call(one).flatten(args, kwargs)) is not None]
+        alike = [
+            (region, inputs)
+            for region in regions
+            if (inputs := _call(region).flatten(args, kwargs)) is not None
+        ]
         shaped = [pair for pair in alike if _call(pair[0]).has_shapes_of(pair[1])]
         if pair := self._nearest(shaped, is_alone=len(regions) == 1):
             regions.append(regions.pop(regions.index(pair[0])))  # Equal pieces take turns.
@@ -144,9 +148,9 @@ class Passes:
             return None
         region, inputs = alike[0]
         self._prepare(key, region, kwargs)
-        own, self._is_recut = None if self._is_recut else _call(region).own_inputs(), True
+        own, self._has_sliced = None if self._has_sliced else _call(region).own_inputs(), True
         self.tell_unchecked(_OTHER_PIECES)
-        return partial(self.policy.recut, region, inputs, own)
+        return partial(self.policy.recompute_slice, region, inputs, own)
 
     def _as_inverse(self, fn: Any, args: Sequence[Any]) -> Callable[[], Attempt | Stop | None] | None:
         """A function that gets the forward's outputs, without grad, is taken to compute its inputs back."""
@@ -158,7 +162,7 @@ class Passes:
         def ask() -> Attempt | Stop | None:
             call.inverse = fn
             try:
-                return self.policy.recut(region, args, None)
+                return self.policy.recompute_slice(region, args, None)
             finally:
                 call.inverse = None
 
@@ -171,7 +175,7 @@ class Passes:
         if not pairs:
             return None
         region, site = pairs[0][0], pairs[0][0].site
-        if is_alone and not (region.checked or site.input_noise or Habit.GETS_OTHER_INPUTS in site.habits):
+        if is_alone and not (region.checked or site.input_noise or Fact.GETS_OTHER_INPUTS in site.facts):
             return pairs[0]
         gaps = []
         for region, inputs in pairs:
@@ -179,14 +183,14 @@ class Passes:
             if not gaps[-1]:
                 break
         if min(gaps) > MOST_INPUT_NOISE:
-            site.habits.add(Habit.GETS_OTHER_INPUTS)
+            site.learn(Fact.GETS_OTHER_INPUTS)
             return None
         pair = pairs[gaps.index(min(gaps))]
         pair[0].learn_input_noise(min(gaps))
         return pair
 
     def _prepare(self, key: Hashable, region: Region, kwargs: dict[str, Any]) -> None:
-        """What has changed since the node's backward began, the engine has changed."""
+        """Pair a call with `region`. Note state that changed since the node's backward began as the engine's own."""
         call = _call(region)
         call.is_without_grad = not torch.is_grad_enabled()
         call.kwargs = {name: kwargs[name] for name in call.kwargs}
@@ -196,31 +200,29 @@ class Passes:
         if earlier is not None:
             now = self._changes(region)
             moved = [
-                one for key, one in now.items() if key not in earlier or not _is_alike(earlier[key], one)
+                change
+                for key, change in now.items()
+                if key not in earlier or not change.now_is(earlier[key].now)
             ]
-            self._note_engines(region, moved + [one for key, one in earlier.items() if key not in now])
+            self._note_engines(region, moved + [change for key, change in earlier.items() if key not in now])
 
     def _changes(self, region: Region) -> dict[Label, Change]:
-        return {one.path.key: one for one in self.policy.shield(without_traps, region.state.changes) or ()}
+        return {item.path.key: item for item in self.policy.shield(without_traps, region.state.changes) or ()}
 
     def _note_engines(self, region: Region, changes: list[Change]) -> None:
         region.site.engine_owned.update(
-            one.path.pattern for one in changes if one.path.aspect not in _NOT_ENGINES
+            change.path.pattern for change in changes if change.path.aspect not in _NOT_ENGINES
         )
 
     def tell_unchecked(self, why: str) -> None:
-        """Once for each application."""
+        """Report that the passes are not compared, at most once for each application of the Function."""
         if self._is_told:
             return
         self._is_told = True
-        self.policy.tell(Unchecked(self.dialect.name, why, frames.places(self._stack, "applied here")))
+        self.policy.on_engine_event(
+            Unchecked(self.dialect.name, why, frames.places(self._stack, "applied here"))
+        )
 
 
 def _call(region: Region) -> ForeignCall:
     return cast(ForeignCall, region.call)
-
-
-def _is_alike(a: Change, b: Change) -> bool:
-    if a.is_container and b.is_container:
-        return len(a.now) == len(b.now) and all(map(same, a.now, b.now))
-    return same(a.now, b.now)

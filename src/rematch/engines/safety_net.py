@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from types import FrameType
 
 from rematch._support.origin import Origin, of_file
-from rematch._torch import autograd, functions
+from rematch._torch import autograd, functions, threadstate
 from rematch.engines import candidates
 from rematch.engines.base import Current, Unchecked
 from rematch.recompute import frames
@@ -60,10 +60,12 @@ def install(undo: ExitStack, current: Current) -> None:
             (place,) = frames.places(stack, "gradients are turned on here")
             called = frames.stack(within_region=False) if stack.preferred[0].origin else frames.Stack()
             users = [
-                one for one in frames.places(called, "backward is called here") if one.file != place.file
+                caller
+                for caller in frames.places(called, "backward is called here")
+                if caller.file != place.file
             ]
-            policy.tell(Unchecked(f"`{place.function}`", _WHY, [*users, place]))
+            policy.on_engine_event(Unchecked(f"`{place.function}`", _WHY, [*users, place]))
             if (cls := functions.class_of(autograd.current_node())) is not None:
                 policy.shield(candidates.suspect, cls)
 
-    functions.watch_enable_grad(undo, on_enter)
+    threadstate.watch_enable_grad(undo, on_enter)

@@ -6,20 +6,28 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from torch import Tensor
 
 from rematch._torch import autograd, checkpointing
-from rematch._torch.checkpointing import Frame, Pack, Unpack, take_delivered
+from rematch._torch.checkpointing import KEPT, Frame, Pack, Unpack, take
 from rematch.engines import dialects
-from rematch.engines.base import Current, Policy, ResultsSpent, Stop, Unpacked, UnpackedTwice, go_on
+from rematch.engines.base import (
+    Current,
+    Policy,
+    ResultsSpent,
+    Stop,
+    Unpacked,
+    UnpackedTwice,
+    raise_if_stopped,
+)
 from rematch.engines.contexts import Contents
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.call import Call, Selection, Traits
 from rematch.recompute.region import Region
-from rematch.recompute.site import Habit
+from rematch.recompute.site import Fact
 
 
 class _Thread(threading.local):
@@ -34,12 +42,11 @@ class BackwardInForward(RuntimeError):
 
 
 def install(undo: ExitStack, current: Current) -> None:
-    def on_frame(frame: Frame) -> _Listener | None:
+    def on_frame(frame: Frame, args: Sequence[Any]) -> _Listener | None:
         converted, _thread.converted = _thread.converted, None
-        args, policy = frame.take_args(), current()
-        if policy is None:
+        if (policy := current()) is None:
             return None
-        dialect = dialects.of_context(frame.context)
+        dialect = frame.context_fn and dialects.of_context(frame.context)
         traits = Traits(
             True, frame.preserves_rng, converted is not None, True, dialect, True, frame.replays_device
         )
@@ -74,7 +81,7 @@ class _FrameCall(Call):
 
     @property
     def stops_after(self) -> int | None:
-        return self.frame.stops_after
+        return len(self.frame.holders) if self.frame.stops_early else None
 
     @property
     def selection(self) -> Selection | None:
@@ -87,12 +94,14 @@ class _FrameCall(Call):
         """torch drops the function's output. In its place comes what the pass has left in its context."""
         if self.unspent is not None:
             self.unspent.put_back()
-        with suppress(checkpointing.StopEarly):
+        try:  # noqa: SIM105
             self.frame.run(args, context)
+        except checkpointing.StopEarly:
+            pass
         return self.unspent and Contents(self.frame.context)
 
     def is_unused(self, at: int) -> bool:
-        return self.frame.is_dropped(at)
+        return self.frame.is_freed(at)
 
     def when_done(self, action: Callable[[], object]) -> None:
         action()  # Backward runs through the forward's graph, which has all that it needs in the saved tensors.
@@ -103,8 +112,8 @@ class _Listener:
 
     def __init__(self, policy: Policy, region: Region, call: _FrameCall) -> None:
         self.policy, self.region, self.call, self.frame = policy, region, call, call.frame
-        habits = region.site.habits
-        self._is_watchful = region.checked or call.traits.is_converted or Habit.UNPACKS_TWICE in habits
+        facts = region.site.facts
+        self._is_watchful = region.checked or call.traits.is_converted or Fact.UNPACKS_TWICE in facts
         self._is_recomputing = self._results_are_spent = False
         self._kept: list[weakref.ref[Any]] = []
         self._kept_for = 0
@@ -126,7 +135,7 @@ class _Listener:
 
         # This closure must not name itself: a cycle would keep the inputs alive until the next collection.
         def watched_unpack(holder: Any) -> Tensor:
-            tensor = take_delivered(holder)
+            tensor = take(holder)
             if tensor is None:
                 region.unpacking = holder.index
                 try:
@@ -148,25 +157,24 @@ class _Listener:
         if region.in_forward and region.call.traits.is_converted:
             raise BackwardInForward
         if self._results_are_spent:
-            go_on(self.policy.note(region, ResultsSpent()))
-        attempt = go_on(self._ask(args))
-        if attempt is None:
+            raise_if_stopped(self.policy.on_region_event(region, ResultsSpent()))
+        is_single_use = frame.context_fn is not None and not checkpointing.is_renewable(frame.context)
+        outcome = self._ask_with_context(args) if is_single_use else self.policy.recompute(region, args)
+        if not isinstance(outcome, Attempt):
+            raise_if_stopped(outcome)
             frame.run_as_stock(args)
         else:
-            frame.deliver([box[0] for box in attempt.boxes], asked)
+            frame.deliver(outcome.boxes, asked)
             self._is_watchful |= region.recomputed is not None or bool(region.on_unpack)
-            if checkpointing.is_selective(
-                frame.context
-            ):  # Another backward over this graph recomputes it all.
+            # A selective checkpoint hands out its results once, so a second backward must recompute them all.
+            if frame.context_fn is not None and checkpointing.is_selective(frame.context):
                 self._results_are_spent = any(checkpointing.kept_results(frame.context))
                 frame.drop_context()
         self._is_recomputing = False
 
-    def _ask(self, args: Sequence[Any]) -> Attempt | Stop | None:
+    def _ask_with_context(self, args: Sequence[Any]) -> Attempt | Stop | None:
         """A context may hand out what the forward kept only once, as torch-remat's does. Each pass gets it whole."""
         call, frame = self.call, self.frame
-        if frame.context_fn is None or checkpointing.is_renewable(frame.context):
-            return self.policy.recompute(self.region, args)
         call.unspent = unspent = Contents(frame.context)
         try:
             outcome = self.policy.recompute(self.region, args)
@@ -181,24 +189,28 @@ class _Listener:
         if holder.index in self.region.on_unpack or (
             recomputed is not None and holder.index in recomputed.overwritten
         ):
-            go_on(self.policy.note(self.region, Unpacked(holder.index)))
+            raise_if_stopped(self.policy.on_region_event(self.region, Unpacked(holder.index)))
         node = autograd.current_node()
         if id(node) != self._kept_for:
             for reference in self._kept:
                 if (earlier := reference()) is not None:
-                    earlier.kept = None
+                    earlier.handles.pop(KEPT, None)
             self._kept, self._kept_for = [], id(node)
         if node is None or autograd.is_custom(node):
-            holder.kept = tensor
+            holder.handles[KEPT] = tensor
             self._kept.append(weakref.ref(holder))
 
     def _recover(self, error: Exception, holder: Any, retry: Unpack) -> Tensor:
         """Carry on where torch refuses, before or after the recomputation, what rematch can serve."""
         region, is_own, self._is_recomputing = self.region, self._is_recomputing, False
         if not is_own and checkpointing.is_double_unpack(error):
-            region.site.habits.add(Habit.UNPACKS_TWICE)
-            kept = getattr(holder, "kept", None)
-            go_on(self.policy.note(region, UnpackedTwice(holder.index, error if kept is None else None)))
+            region.site.learn(Fact.UNPACKS_TWICE)
+            kept = holder.handles.get(KEPT)
+            raise_if_stopped(
+                self.policy.on_region_event(
+                    region, UnpackedTwice(holder.index, error if kept is None else None)
+                )
+            )
             if kept is not None:
                 return kept
         is_refused = not is_own and region.refusal is None and checkpointing.is_input_overwritten(error)

@@ -11,7 +11,7 @@ import torch
 
 from rematch._torch import autograd, checkpointing, devices, side_tensors
 from rematch.engines import torch_frame
-from rematch.engines.base import Current, Policy, Recomputed, Returned, go_on, run_forward
+from rematch.engines.base import Current, Policy, Recomputed, Returned, raise_if_stopped, run_forward
 from rematch.recompute.call import Call, Traits
 from rematch.recompute.region import Region
 
@@ -35,14 +35,6 @@ def region_of(node: Any) -> Region | None:
 
 
 class _ReentrantCall(Call):
-    @property
-    def stops_after(self) -> None:
-        return None
-
-    @property
-    def selection(self) -> None:
-        return None
-
     def run(self, args: Sequence[Any], context: AbstractContextManager[Any] | None) -> Any:
         with devices.own_randomness() if self.traits.replays_rng else nullcontext(), context or nullcontext():
             return self.fn(*args)
@@ -75,7 +67,7 @@ def _converted(policy: Policy, call: Call, args: Sequence[Any]) -> tuple[Any] | 
     else:
         if not (regions and policy.revokes(regions[0], output, None)):
             for region in regions:
-                go_on(policy.note(region, Returned(args, output, args)))
+                raise_if_stopped(policy.on_region_event(region, Returned(args, output, args)))
             return (output,)
     rewind()
     return None
@@ -89,10 +81,10 @@ def _as_written(policy: Policy, apply: Callable[..., Any], call: Call, args: Seq
         if is_first:
             is_first = False
             return forward(inputs)
-        attempt = None if region is None else go_on(policy.recompute(region, inputs))
+        attempt = None if region is None else raise_if_stopped(policy.recompute(region, inputs))
         if region is None or attempt is None:
             return call.fn(*inputs)
-        go_on(policy.note(region, Recomputed(attempt.output)))
+        raise_if_stopped(policy.on_region_event(region, Recomputed(attempt.output)))
         return attempt.output
 
     def forward(inputs: Sequence[Any]) -> Any:
@@ -103,5 +95,5 @@ def _as_written(policy: Policy, apply: Callable[..., Any], call: Call, args: Seq
     output = apply(run, call.traits.replays_rng, *args)
     run.region = region  # type: ignore[attr-defined]
     if region is not None:
-        go_on(policy.note(region, Returned(args, output, args)))
+        raise_if_stopped(policy.on_region_event(region, Returned(args, output, args)))
     return output

@@ -14,7 +14,7 @@ from rematch._torch.functions import MODULE_CALL, call_unwatched
 from rematch.state.change import MISSING
 
 
-class Door(NamedTuple):
+class EntryPoint(NamedTuple):
     """One way into a module: calling it, or its `forward`."""
 
     module: nn.Module
@@ -26,7 +26,7 @@ class Door(NamedTuple):
 
     @property
     def function(self) -> Any:
-        """What the door leads to, while it has no trap."""
+        """The callable behind this entry point. Read it only while no trap is set there."""
         module = self.module
         if self.name != MODULE_CALL:
             return getattr(module, self.name)
@@ -37,7 +37,7 @@ class _Thread(threading.local):
     open: tuple[Traps, ...] = ()
 
 
-_thread = _Thread()
+thread = _Thread()
 
 
 class Traps:
@@ -46,52 +46,56 @@ class Traps:
     They are there only while the engine's own code runs. No snapshot, compiler or copy of a module meets one.
     """
 
-    def __init__(self, on_call: Callable[[Door, Any, Any], Any]) -> None:
+    def __init__(self, on_call: Callable[[EntryPoint, Any, Any], Any]) -> None:
         self._on_call, self._thread = on_call, threading.get_ident()
-        self._set: list[tuple[Door, Any]] = []  # each with what its trap has displaced
+        self._set: list[tuple[EntryPoint, Any]] = []  # each with what its trap has displaced
 
     @property
-    def doors(self) -> list[Door]:
-        return [door for door, _ in self._set]
+    def entry_points(self) -> list[EntryPoint]:
+        return [entry_point for entry_point, _ in self._set]
 
     @contextmanager
-    def only(self, doors: Iterable[Door]) -> Iterator[None]:
-        earlier, outer = self.doors, _thread.open
-        self._move_to(doors)
-        others = tuple(one for one in outer if one is not self)
-        _thread.open = (*others, self) if self._set else others
+    def only(self, entry_points: Iterable[EntryPoint]) -> Iterator[None]:
+        earlier, outer = self.entry_points, thread.open
+        self._move_to(entry_points)
+        others = tuple(traps for traps in outer if traps is not self)
+        thread.open = (*others, self) if self._set else others
         try:
             yield
         finally:
-            _thread.open = outer
+            thread.open = outer
             self._move_to(earlier)
 
-    def _move_to(self, doors: Iterable[Door]) -> None:
+    def _move_to(self, entry_points: Iterable[EntryPoint]) -> None:
         while self._set:
             (module, name), displaced = self._set.pop()
             if displaced is MISSING:
                 vars(module).pop(name, None)
             else:
                 vars(module)[name] = displaced
-        for door in doors:
-            scope = vars(door.module)
-            displaced = scope.get(door.name, MISSING)
-            scope[door.name] = partial(self._sprung, door, displaced)
-            self._set.append((door, displaced))
+        for entry_point in entry_points:
+            scope = vars(entry_point.module)
+            displaced = scope.get(entry_point.name, MISSING)
+            scope[entry_point.name] = partial(self._intercept, entry_point, displaced)
+            self._set.append((entry_point, displaced))
 
-    def _sprung(self, door: Door, displaced: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _intercept(self, entry_point: EntryPoint, displaced: Any, /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() == self._thread and self._set:
-            return self._on_call(door, args, kwargs)
+            return self._on_call(entry_point, args, kwargs)
         if displaced not in (MISSING, None):
             return displaced(*args, **kwargs)
-        stock = call_unwatched if door.name == MODULE_CALL else getattr(type(door.module), door.name)
-        return stock(door.module, *args, **kwargs)
+        stock = (
+            call_unwatched
+            if entry_point.name == MODULE_CALL
+            else getattr(type(entry_point.module), entry_point.name)
+        )
+        return stock(entry_point.module, *args, **kwargs)
 
 
 def without_traps(function: Callable[..., Any], *args: Any) -> Any:
-    if not _thread.open:
+    if not thread.open:
         return function(*args)
     with ExitStack() as stack:
-        for traps in reversed(_thread.open):
+        for traps in reversed(thread.open):
             stack.enter_context(traps.only(()))
         return function(*args)

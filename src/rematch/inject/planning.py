@@ -6,7 +6,6 @@ import functools
 import gc
 import importlib
 import os
-import re
 import sys
 import threading
 import traceback
@@ -19,6 +18,7 @@ from rematch._support import processes
 from rematch._support.origin import last_user_line
 from rematch._support.patching import after_import
 from rematch._support.session import ANSWER, FAILURE, TORCH_IMPORTED, Session, launched_as
+from rematch.planner.options import Unplannable
 from rematch.sandbox.inside import enter_sandbox
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ class Planning:
         )
         words = words.strip().partition("\n")[0]
         torch = sys.modules.get("torch")
-        if torch and any(each in words for each in _WITHOUT_A_GPU) and not torch.cuda.is_available():
+        if torch and any(name in words for name in _WITHOUT_A_GPU) and not torch.cuda.is_available():
             return (
                 f"{where}this needs CUDA, and there is none here ({words}).\nLet the script choose, as in "
                 'device = "cuda" if torch.cuda.is_available() else "cpu", with the backend "gloo" on a CPU; or '
@@ -130,9 +130,8 @@ class Planning:
 
 def _planning_failure(error: BaseException) -> str:
     cause = error.__cause__
-    if isinstance(error, ValueError) and cause is not None:  # raised in the script's own step
-        words = re.split(r"\nThe batch was|\. Pass a `loss`", str(error))[0]
-        cure = "give --optimizer" if words.startswith("the optimizer") else _FACTORY
+    if isinstance(error, Unplannable) and cause is not None:
+        words, cure = error.problem, "give --optimizer" if error.in_optimizer else _FACTORY
         return f"{last_user_line(traceback.extract_tb(cause.__traceback__))}{words}\nTo plan all the same, {cure}"
     if isinstance(error, ValueError | ImportError | OSError):
         return str(error)

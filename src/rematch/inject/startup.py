@@ -64,10 +64,10 @@ def _cover(install: Callable[[Session], None], session: Session) -> None:
 def _run(session: Session) -> None:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+    from rematch import api
     from rematch._torch import compiler, distributed
-    from rematch.policies import call_site
     from rematch.policies.notices import Notices
-    from rematch.policies.repair import Repair
+    from rematch.policies.short_path import Run
 
     def before_step(*_: object) -> None:
         """A rank that swallowed its stop may have shared half a backward pass with this one."""
@@ -77,14 +77,14 @@ def _run(session: Session) -> None:
             raise RuntimeError("rematch stopped this run on another rank, so this one must not step either")
 
     def tell_of_unmatched() -> None:
-        for name in repair.unmatched_names() if repair.sampler.has_calls else ():
-            if session.claim(f"leave {name}"):
+        for name, has_matched in repair.examiner.judge.left.items():
+            if repair.sites.count and not has_matched and session.claim(f"leave {name}"):
                 print(f"rematch: warning: `--leave {name}` named no repeated write", file=sys.stderr)
 
-    repair = Repair(session.check_rate, Notices(session), session.left_alone)
+    repair = Run(session.check_rate, Notices(session), session.left_alone)
     atexit.register(tell_of_unmatched)
     repair.install(_forever)
-    call_site.adopt(repair)
+    api.adopt(repair)
     register_optimizer_step_pre_hook(before_step)
     if session.plan:
         from rematch.planner.script.takeover import Takeover

@@ -1,19 +1,16 @@
-"""Choosing the fastest micro-batch and checkpointing that fit in memory, from a run on fake tensors.
-
-Each name loads on first use, so that the command can check its options without importing torch.
-"""
+"""Choosing the fastest micro-batch and checkpointing that fit in memory, from a run on fake tensors."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rematch.planner.entry import plan
-    from rematch.planner.result import NothingFits, Plan
+    from rematch.planner.result import NothingFits
 
-__all__ = ["NothingFits", "Plan", "plan"]
+__all__ = ["NothingFits"]
 
 
 def __getattr__(name: str) -> Any:
+    """It loads on first use, so that the command can check its options without importing torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{'entry' if name == 'plan' else 'result'}"), name)
+    return importlib.import_module(f"{__name__}.result").NothingFits

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 from rematch.planner.choose.search import BatchSearch
 from rematch.planner.describe import describe
-from rematch.planner.display.text import size, speed_range, speed_unit, unit
+from rematch.planner.display.text import speed_range, speed_unit
 from rematch.planner.longest import longest
 from rematch.planner.model import huggingface
 from rematch.planner.model.quantized import QuantizedLinear
-from rematch.planner.options import Checkpointing
+from rematch.planner.options import Checkpointing, flag
 from rematch.planner.request import Request
 from rematch.planner.subject import Subject
 from rematch.planner.trials import Trials
+from rematch.report.text import size, unit
 
 _MOST_DEVICES = 1024
 _RANK = 16
@@ -46,25 +47,25 @@ def advise(trials: Trials, request: Request, failed: BatchSearch, any_length: bo
 
     # Finding a longest sequence takes many plans, so one that fits is enough.
     hints = _until_one_fits(tried(same_model)) if any_length else list(tried(same_model))
-    if not any(each.fits for each in hints):
+    if not any(hint.fits for hint in hints):
         hints += tried(_together(trials, request, same_model))
-    hints += tried(_first_that_fits(trials, request, _more_devices(request, failed)))
+    hints += tried(_first_that_fits(trials, request, _more_devices(request, failed, subject.given.is_script)))
     if may_shorten and request.length:
         with suppress(ValueError):
             shorter = {"seq_len": longest(trials, request, solve=False)[0].length}
-            hints += [each for each in tried([shorter]) if each.fits]
+            hints += [hint for hint in tried([shorter]) if hint.fits]
     hints += _until_one_fits(tried(other_model))  # each gives up more than the one before
 
     name, scale = unit(chosen.peak_bytes)
     needed = math.ceil(10 * (chosen.peak_bytes + 1) / (1 - request.free_share) / scale) / 10
     return [
-        *(each.text for each in sorted(hints, key=lambda each: not each.fits)),
+        *(hint.text for hint in sorted(hints, key=lambda hint: not hint.fits)),
         f"As it is, the job needs a device with {needed:,.1f} {name}.",
     ]
 
 
 def _hint(trials: Trials, request: Request, change: _Change, any_length: bool, peak: int) -> _Hint | None:
-    changed, flags = replace(request, **change), " ".join(_flag(*each) for each in change.items())
+    changed, flags = replace(request, **change), " ".join(_flag(*item) for item in change.items())
     if any_length and trials.fits(changed):
         return _Hint(
             change, True, f"{flags} would take sequences of {longest(trials, changed)[0].length:,} tokens."
@@ -137,9 +138,9 @@ def _adapted(request: Request, subject: Subject) -> Iterator[_Change]:
     if not huggingface.pretrained_inside(model):
         return
     change: _Change = {}
-    if not any(hasattr(each, "lora_A") for each in model.modules()):
+    if not any(hasattr(module, "lora_A") for module in model.modules()):
         yield (change := {"lora": _RANK})
-    if not any(isinstance(each, QuantizedLinear) for each in model.modules()):
+    if not any(isinstance(module, QuantizedLinear) for module in model.modules()):
         yield (change := change | {"quantize": "nf4"})
     if change and _may_fuse(request, subject):
         yield change | {"loss": "fused"}
@@ -150,7 +151,7 @@ def _may_fuse(request: Request, subject: Subject) -> bool:
     return not request.loss and bool(inner) and inner.get_output_embeddings() is not None
 
 
-def _more_devices(request: Request, failed: BatchSearch) -> Iterator[_Change]:
+def _more_devices(request: Request, failed: BatchSearch, is_script: bool) -> Iterator[_Change]:
     """Ever more shards, by doubling."""
     job, held = request.job, failed.chosen.memory
     shards = job.parallelism.shards_weights
@@ -161,7 +162,8 @@ def _more_devices(request: Request, failed: BatchSearch) -> Iterator[_Change]:
         change: _Change = {"devices": devices, "strategy": strategy}
         if job.global_batch:
             step = devices * (request.micro_batch or 1)
-            if job.global_batch % step:
+            # A script's global batch would grow with --devices, and the hint is planned without that.
+            if job.global_batch % step or is_script:
                 change["global_batch"] = -(-job.global_batch // step) * step
             if job.global_batch > step and request.no_sync and strategy != "zero3":
                 change["no_sync"] = False
@@ -171,4 +173,4 @@ def _more_devices(request: Request, failed: BatchSearch) -> Iterator[_Change]:
 
 def _flag(name: str, value: Any) -> str:
     values = " ".join(value) if isinstance(value, tuple) else value
-    return "--sync-every-batch" if name == "no_sync" else f"--{name.replace('_', '-')} {values}"
+    return flag(name) if isinstance(value, bool) else f"{flag(name)} {values}"

@@ -1,13 +1,13 @@
 """Putting a plan's choices into a model, with stock `torch.utils.checkpoint` underneath.
 
-A pickled model names this module, `_Checkpointed` with its attributes, and `_train_without_cache`: they must stay.
+Models that earlier releases pickled name this module, `_Checkpointed` and `_train_without_cache`, so those must stay.
 """
 
 import functools
 import inspect
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -15,13 +15,13 @@ import torch
 import torch.utils.checkpoint as stock
 from torch import nn
 
+from rematch import api
 from rematch._torch.compiler import is_compiling
 from rematch._torch.planning_ops import Operator
-from rematch.planner.guard import PlanGuard, Wrap, remove_guards
+from rematch.planner.guard import GuardMethod, PlanGuard, PlanPart, Wrap, _BlockCheck, _Train, remove_guards
 from rematch.planner.model.wrappers import plain_modules
 from rematch.planner.ops import draws_random_numbers, family_of
 from rematch.planner.records import Block, PlanRecord, RecomputedModule
-from rematch.policies import call_site
 
 _TRAINS_IN_EVAL = "_rematch_trains_in_eval"
 
@@ -34,28 +34,51 @@ def may_train_in_eval(model: nn.Module) -> None:
 
 
 def put_into(model: nn.Module, plan: PlanRecord, for_command: bool = False) -> PlanGuard:
-    offload = "inputs" in plan.setup.offload
-    install(model, plan.blocks, offload)
-    wraps: dict[str, dict[str, Wrap]] = {
-        block.name: {
-            r.module: functools.partial(_Checkpointed, region=r, offload=offload) for r in block.recompute
-        }
-        for block in plan.blocks
-    }
+    guard = PlanGuard(plan, for_command)
+    install(model, plan.blocks, "inputs" in plan.setup.offload, guard.json)
     if for_command:
         may_train_in_eval(model)
-    guard = PlanGuard(plan, for_command)
-    guard.attach(model, wraps)
+    guard.attach(model, {block.name: _wraps(plan, guard.json, block.name) for block in plan.blocks})
     return guard
 
 
-def install(model: nn.Module, blocks: Sequence[Block], offload: bool = False) -> None:
+def _wraps(plan: PlanRecord, json: str, name: str) -> dict[str, Wrap]:
+    """For each region of one block, by its path there, the function that checkpoints it."""
+    block, offload = (
+        next(block for block in plan.blocks if block.name == name),
+        "inputs" in plan.setup.offload,
+    )
+    return {
+        region.module: functools.partial(_Checkpointed, region=region, offload=offload, source=(json, name))
+        for region in block.recompute
+    }
+
+
+def make_part(plan: PlanRecord, json: str, kind: str, *args: Any) -> PlanPart:
+    """The inverse of `PlanPart.recipe`. These kinds and their arguments are a stored format."""
+    if kind == "forward":
+        block, path, module, own = args
+        forward: _Checkpointed = _wraps(plan, json, block)[path](module)
+        forward.own = own
+        return forward
+    makers: dict[str, Callable[..., PlanPart]] = {
+        "guard": functools.partial(PlanGuard, plan),
+        "switch": functools.partial(GuardMethod, kind=kind),
+        "attention": functools.partial(GuardMethod, kind=kind),
+        "block": lambda guard, name: _BlockCheck(guard, name, _wraps(plan, json, name)),
+        "train": functools.partial(_Train, json=json),
+        "no cache": functools.partial(_WithoutCache, json),
+    }
+    return makers[kind](*args)
+
+
+def install(model: nn.Module, blocks: Sequence[Block], offload: bool = False, json: str = "") -> None:
     """Replace each region's `forward` on the instance, so that names, hooks and wrappers stay as they are.
 
     With `offload`, the inputs of the checkpointed regions wait in main memory.
     """
     regions = {f"{b.name}.{each.module}".rstrip("."): each for b in blocks for each in b.recompute}
-    if any(each.keep for each in regions.values()) and not hasattr(
+    if any(module.keep for module in regions.values()) and not hasattr(
         stock, "create_selective_checkpoint_contexts"
     ):
         raise ValueError(
@@ -68,11 +91,13 @@ def install(model: nn.Module, blocks: Sequence[Block], offload: bool = False) ->
             if path not in modules:
                 raise ValueError(f"the plan is damaged: the model has no module `{path}`")
     _remove(model)
-    for name, region in regions.items():
-        modules[name].forward = _Checkpointed(modules[name], region, offload)
+    for block in blocks:
+        for region in block.recompute:
+            module = modules[f"{block.name}.{region.module}".rstrip(".")]
+            module.forward = _Checkpointed(module, region, offload, (json, block.name))
     for module in _cache_makers(modules, [block.name for block in blocks]):
         if not vars(module).get("_rematch_trains_without_cache"):
-            module.register_forward_pre_hook(_train_without_cache, with_kwargs=True)
+            module.register_forward_pre_hook(_WithoutCache(json), with_kwargs=True)
             vars(module)["_rematch_trains_without_cache"] = True
 
 
@@ -86,15 +111,21 @@ def _remove(model: nn.Module) -> None:
                 module.forward = wrapper.own
 
 
-class _Checkpointed:
+class _Checkpointed(PlanPart):
     """A `forward` under a plan. It survives deepcopy and pickle, and does not keep its module alive."""
 
-    offload = False  # for models that release 0.1.0 pickled
+    offload, source, path = False, ("", ""), ""  # for models that earlier releases pickled
 
-    def __init__(self, module: nn.Module, region: RecomputedModule, offload: bool) -> None:
-        self.offload = offload
+    def __init__(
+        self, module: nn.Module, region: RecomputedModule, offload: bool, source: tuple[str, str] = ("", "")
+    ) -> None:
+        """`source` has the plan's JSON and the block's name."""
+        self.offload, self.source, self.path = offload, source, region.module
         self.module, self.keep, self.buffers = weakref.ref(module), frozenset(region.keep), region.buffers
         self.own = vars(module).get("forward")
+
+    def recipe(self) -> tuple[Any, ...]:
+        return self.source[0], "forward", self.source[1], self.path, self.module(), self.own
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"module": self.module()}
@@ -126,7 +157,7 @@ class _Checkpointed:
             options["context_fn"] = functools.partial(_selective_contexts, self.keep)
         # A key-value cache that the caller filled must stay, and the recomputation must not extend it again.
         has_cache = any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values()))
-        checkpoint: Any = call_site.checkpoint if has_cache else stock.checkpoint
+        checkpoint: Any = api.checkpoint if has_cache else stock.checkpoint
         offloaded = self.offload and not is_compiling()
         with torch.autograd.graph.save_on_cpu(pin_memory=True) if offloaded else nullcontext():
             return checkpoint(region, *args, *tensors, use_reentrant=False, **options)
@@ -143,7 +174,7 @@ class _OnCopiedBuffers:
 
     def __init__(self, region: Any, names: Sequence[str], inner: AbstractContextManager[Any]) -> None:
         modules = dict(plain_modules(region))
-        places = [(modules[path], name) for path, _, name in (each.rpartition(".") for each in names)]
+        places = [(modules[path], name) for path, _, name in (name.rpartition(".") for name in names)]
         found = [(module, name, getattr(module, name, None)) for module, name in places]
         self._found = [(module, name, value.clone()) for module, name, value in found if value is not None]
         self._inner = inner
@@ -182,6 +213,17 @@ def _cache_makers(modules: dict[str, nn.Module], blocks: Sequence[str]) -> Itera
     for module in map(modules.__getitem__, sorted(around)):
         if hasattr(module, "config") and "use_cache" in inspect.signature(module.forward).parameters:
             yield module
+
+
+class _WithoutCache(PlanPart):
+    def __init__(self, json: str) -> None:
+        self.json = json
+
+    def recipe(self) -> tuple[Any, ...]:
+        return self.json, "no cache"
+
+    def __call__(self, *args: Any) -> Any:
+        return _train_without_cache(*args)
 
 
 def _train_without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:

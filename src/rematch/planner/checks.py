@@ -31,8 +31,8 @@ def check_options(given: dict[str, Any]) -> None:
         elif name in _COUNTED and (name, value) not in (("seq_len", "max"), ("image_size", 0)):
             options.check_counts(**{name: value})
         elif name == "offload":
-            for each in value:
-                options.one_of(name, each, options.OFFLOADS)
+            for item in value:
+                options.one_of(name, item, options.OFFLOADS)
         elif name == "gpu" and not value.strip().lower().startswith(("cpu", "cuda")):
             read_card(value)
         elif name in ("tflops", "bandwidth"):

@@ -30,13 +30,15 @@ def describe(subject: Subject, request: Request, search: BatchSearch, longest: b
             name=subject.given.name or type(subject.called).__name__,
             fingerprint=prints[""],
             parameters=sum(counts.values()),
-            trainable=sum(count for each, count in counts.items() if each.requires_grad),
+            trainable=sum(count for parameter, count in counts.items() if parameter.requires_grad),
             weight_dtype=_weight_dtype(model, search, counts),
             attention=identity.attention_kind(model),
         ),
         setup=_setup(subject, request, search, longest),
         blocks=tuple(
-            Block(name, prints[name], tuple(_recomputed(search, at, *each) for each in search.choices[at]))
+            Block(
+                name, prints[name], tuple(_recomputed(search, at, *choice) for choice in search.choices[at])
+            )
             for at, name in enumerate(subject.blocks)
         ),
         candidates=tuple(search.candidates),
@@ -87,10 +89,10 @@ def _counts(model: nn.Module) -> dict[nn.Parameter, int]:
 
 def _weight_dtype(model: nn.Module, search: BatchSearch, counts: dict[nn.Parameter, int]) -> str:
     """The commonest first, as in "nf4 and float32"."""
-    packed = {each.weight: each.kind for each in model.modules() if isinstance(each, QuantizedLinear)}
+    packed = {module.weight: module.kind for module in model.modules() if isinstance(module, QuantizedLinear)}
     kinds: Counter[str] = Counter()
-    for each, weight in zip(model.parameters(), search.prediction.step.weights, strict=True):
-        kinds[packed.get(each) or str(weight.stored).removeprefix("torch.")] += counts[each]
+    for parameter, weight in zip(model.parameters(), search.prediction.step.weights, strict=True):
+        kinds[packed.get(parameter) or str(weight.stored).removeprefix("torch.")] += counts[parameter]
     return " and ".join(kind for kind, _ in kinds.most_common())
 
 

@@ -48,7 +48,7 @@ def _read(kind: Any, value: Any, where: str) -> Any:
     if isinstance(kind, types.UnionType):
         return None if value is None else _read(typing.get_args(kind)[0], value, where)
     if typing.get_origin(kind) is tuple and isinstance(value, list):
-        return tuple(_read(typing.get_args(kind)[0], each, f"{where}[{at}]") for at, each in enumerate(value))
+        return tuple(_read(typing.get_args(kind)[0], item, f"{where}[{at}]") for at, item in enumerate(value))
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         fields = {}
         for field in dataclasses.fields(kind):
@@ -65,12 +65,12 @@ def _read(kind: Any, value: Any, where: str) -> Any:
 
 
 def _check(plan: PlanRecord) -> None:
-    if all(each.micro_batch != plan.micro_batch for each in plan.candidates):
+    if all(candidate.micro_batch != plan.micro_batch for candidate in plan.candidates):
         raise ValueError(f"`micro_batch` is {plan.micro_batch}, which is not among the candidates")
     timed: tuple[Candidate | Point, ...] = (*plan.candidates, *plan.stock)
-    if not all(each.micro_batch and each.step_seconds for each in timed):
+    if not all(item.micro_batch and item.step_seconds for item in timed):
         raise ValueError("a `micro_batch` or a `step_seconds` is 0")
-    if not all(each.accumulation for each in plan.candidates):
+    if not all(candidate.accumulation for candidate in plan.candidates):
         raise ValueError("an `accumulation` is 0")
     for block in plan.blocks:
         for name in (name for region in block.recompute for name in region.keep):

@@ -1,8 +1,9 @@
 """Watching a model under a plan for whatever would make the plan untrue.
 
-A pickled model names this module and its classes with their attributes: they must stay.
+Models that commit 89cb040 pickled name this module, its classes and their attributes, so those must stay.
 """
 
+import pkgutil
 import sys
 import types
 import warnings
@@ -16,6 +17,7 @@ from torch import nn
 from rematch._torch.autograd import backward_id
 from rematch._torch.compiler import is_compiling
 from rematch._torch.following import drop_pre_hooks, pre_hooks
+from rematch.planner.file import write_plan
 from rematch.planner.model.identity import attention_kind
 from rematch.planner.model.wrappers import plain_modules, unwrap
 from rematch.planner.nested import tensors_in
@@ -26,19 +28,38 @@ _TOLERATED_GROWTH = 1.02
 Wrap = Callable[[nn.Module], Any]  # from a module to its checkpointed `forward`
 
 
-class PlanGuard:
+class PlanPart:
+    """Something that a plan puts into a model. It pickles as a call of `rematch.unpickle_plan`."""
+
+    def recipe(self) -> tuple[Any, ...]:
+        """That call's arguments: the plan's JSON, the kind of part, and what it is made from."""
+        raise NotImplementedError
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        recipe = self.recipe()
+        if not recipe[0]:  # It came from an older pickle, which had no JSON.
+            return super().__reduce_ex__(protocol)
+        return pkgutil.resolve_name("rematch:unpickle_plan"), recipe
+
+
+class PlanGuard(PlanPart):
     """Hooks that compare each training forward with the plan. They keep no module alive, and say each thing once.
 
     They read only shapes and flags, and stand aside while dynamo traces.
     """
+
+    json = ""
 
     def __init__(self, plan: PlanRecord, for_command: bool = False) -> None:
         """Under `rematch run --plan`, replacing the script's checkpointing is what was asked for."""
         self.for_command, self.watches_nesting = for_command, not for_command
         self.attention, self.precision = plan.model.attention, plan.setup.precision
         self.micro_batch, self.sample_elements = plan.micro_batch, plan.setup.sample_elements
-        self.said: set[str] = set()
+        self.json, self.said = write_plan(plan), set[str]()
         self.first = ""  # the block that runs first, whose input the plan measured
+
+    def recipe(self) -> tuple[Any, ...]:
+        return self.json, "guard", self.for_command
 
     def attach(self, model: nn.Module, wraps: dict[str, dict[str, Wrap]]) -> None:
         """`wraps` checkpoints each region again, by its block and its path there."""
@@ -47,10 +68,10 @@ class PlanGuard:
             modules[name].register_forward_pre_hook(_BlockCheck(self, name, regions), with_kwargs=True)
         switchable = [module for module in modules.values() if hasattr(type(module), _SWITCH)]
         for module in switchable:
-            vars(module).update({_SWITCH: self.switch, "train": _Train(module)})
+            vars(module).update({_SWITCH: GuardMethod(self, "switch"), "train": _Train(module, self.json)})
         if switchable:
             self.check_attention(switchable[0], ())
-            switchable[0].register_forward_pre_hook(self.check_attention)
+            switchable[0].register_forward_pre_hook(GuardMethod(self, "attention"))
 
     def switch(self, *args: Any, enable: bool = True, **options: Any) -> None:
         if enable and args[:1] != (False,) and not self.for_command:
@@ -79,7 +100,7 @@ class PlanGuard:
                 f"{self.micro_batch} and samples no longer than planned, or plan again",
             )
         is_cast = torch.is_autocast_enabled() or _casts_on_cpu()
-        dtypes = {tensor.dtype, *(each.dtype for each in block.parameters())}
+        dtypes = {tensor.dtype, *(parameter.dtype for parameter in block.parameters())}
         if "16" in self.precision and dtypes == {torch.float32} and not is_cast:
             self.say(
                 "precision",
@@ -97,9 +118,23 @@ class PlanGuard:
             warnings.warn(f"rematch: {message}", stacklevel=2)
 
 
-class _BlockCheck:
+class GuardMethod(PlanPart):
+    def __init__(self, guard: PlanGuard, kind: str) -> None:
+        self.guard, self.kind = guard, kind
+
+    def recipe(self) -> tuple[Any, ...]:
+        return self.guard.json, self.kind, self.guard
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        (self.guard.switch if self.kind == "switch" else self.guard.check_attention)(*args, **kwargs)
+
+
+class _BlockCheck(PlanPart):
     def __init__(self, guard: PlanGuard, name: str, regions: dict[str, Wrap]) -> None:
         self.guard, self.name, self.regions = guard, name, regions
+
+    def recipe(self) -> tuple[Any, ...]:
+        return self.guard.json, "block", self.guard, self.name
 
     def __call__(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if is_compiling() or not torch.is_grad_enabled():
@@ -126,14 +161,19 @@ class _BlockCheck:
                 module.forward = wrap(module)
 
 
-class _Train:
+class _Train(PlanPart):
     """transformers chooses its kernels anew in `train`, by replacing layers' `forward`.
 
     The hooks would mend that too, but not inside a compiled model.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = weakref.ref(model)
+    json = ""
+
+    def __init__(self, model: nn.Module, json: str) -> None:
+        self.model, self.json = weakref.ref(model), json
+
+    def recipe(self) -> tuple[Any, ...]:
+        return self.json, "train", self.model()
 
     def __getstate__(self) -> dict[str, Any]:
         return {"model": self.model()}
@@ -153,7 +193,7 @@ class _Train:
 
 def remove_guards(model: nn.Module) -> None:
     def is_ours(hook: Any) -> bool:
-        return isinstance(hook, _BlockCheck | _Train) or isinstance(
+        return isinstance(hook, _BlockCheck | _Train | GuardMethod) or isinstance(
             getattr(hook, "__self__", None), PlanGuard
         )
 

@@ -74,7 +74,7 @@ def read_job(
     check_counts(devices=devices, global_batch=global_batch, node_devices=node_devices)
     node_devices = min(devices, node_devices or _NODE_DEVICES)
     names = [offload] if isinstance(offload, str) else offload
-    asked = frozenset(one_of("offload", each, OFFLOADS) for each in names)
+    asked = frozenset(one_of("offload", name, OFFLOADS) for name in names)
     settings = ZeroSettings()
     if isinstance(strategy, Mapping):
         config = read_zero_config(strategy)
@@ -89,7 +89,7 @@ def read_job(
         parallelism,
         PRECISIONS[one_of("precision", precision, PRECISIONS)],
         global_batch,
-        tuple(each for each in OFFLOADS if each in offloaded),
+        tuple(offload for offload in OFFLOADS if offload in offloaded),
         node_devices,
     )
 

@@ -6,11 +6,11 @@ from itertools import groupby
 
 import torch
 
-from rematch.planner.display.text import size
 from rematch.planner.measure.step import RecordedStep
 from rematch.planner.model.quantized import QuantizedLinear
 from rematch.planner.request import Request
 from rematch.planner.subject import Subject
+from rematch.report.text import size
 
 _MOST_NAMED = 4
 
@@ -47,9 +47,11 @@ def _idle(subject: Subject, step: RecordedStep) -> Iterator[str]:
             "memory: plan with a batch that does."
         )
     untrained = {
-        name: each.numel()
-        for (name, each), weight in zip(subject.model.named_parameters(), step.weights, strict=True)
-        if each.requires_grad and weight.gradient is None and (weight.block is None or weight.block in ran)
+        name: parameter.numel()
+        for (name, parameter), weight in zip(subject.model.named_parameters(), step.weights, strict=True)
+        if parameter.requires_grad
+        and weight.gradient is None
+        and (weight.block is None or weight.block in ran)
     }
     if untrained:
         yield (
@@ -60,11 +62,12 @@ def _idle(subject: Subject, step: RecordedStep) -> Iterator[str]:
 
 def _quantized(subject: Subject, step: RecordedStep) -> Iterator[str]:
     modules = list(subject.model.modules())
-    kinds = {each.kind for each in modules if isinstance(each, QuantizedLinear)}
+    kinds = {module.kind for module in modules if isinstance(module, QuantizedLinear)}
     if not kinds:
         return
     if not any(
-        each.gradient is not None and len(each.shape) > 1 and each.block is not None for each in step.weights
+        weight.gradient is not None and len(weight.shape) > 1 and weight.block is not None
+        for weight in step.weights
     ):
         yield "Quantised weights are frozen, and no adapter trains in their place: for QLoRA add --lora RANK."
     if "int8" in kinds:
@@ -72,9 +75,11 @@ def _quantized(subject: Subject, step: RecordedStep) -> Iterator[str]:
             "bitsandbytes' int8 layers hold their inputs where a non-reentrant checkpoint cannot free them. "
             "That is counted; nf4 holds none."
         )
-    stacked = [each for each in step.weights if len(each.shape) == 3 and each.block is not None]
-    held = sum(math.prod(each.shape) * each.stored.itemsize for each in stacked)
-    if held > sum(math.prod(each.shape) for each in step.weights if each.stored in (torch.uint8, torch.int8)):
+    stacked = [weight for weight in step.weights if len(weight.shape) == 3 and weight.block is not None]
+    held = sum(math.prod(weight.shape) * weight.stored.itemsize for weight in stacked)
+    if held > sum(
+        math.prod(weight.shape) for weight in step.weights if weight.stored in (torch.uint8, torch.int8)
+    ):
         yield (
             f"{size(held)} of stacked weights, such as experts, stay unquantised: bitsandbytes takes only "
             "linear layers."

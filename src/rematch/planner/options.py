@@ -15,16 +15,21 @@ OFFLOADS = ("optimizer", "weights", "inputs")
 LINKS = ("pcie", "nvlink", "infiniband", "ethernet")
 
 _OTHER_PARALLELISM = re.compile(r"\b(tp|pp|cp|sp|ep|tensor|pipeline|context|sequence|expert|megatron)")
-_SPELLINGS = {
-    "32": "32-true",
-    "fp32": "32-true",
-    "fp16-mixed": "16-mixed",
-    "fp16-true": "16-true",
-    "fsdp1": "fsdp",
-}
 _UNITS = {"": 1, "b": 1}
 _UNITS |= {f"{letter}b": 1000**power for power, letter in enumerate("kmgt", 1)}
 _UNITS |= {f"{letter}ib": 1024**power for power, letter in enumerate("kmgt", 1)}
+
+
+class Unplannable(ValueError):
+    """The user's step or optimizer raised on fake tensors. The message is `problem`, and then `cure`."""
+
+    def __init__(self, problem: str, cure: str = "", where: str = "", in_optimizer: bool = False) -> None:
+        super().__init__(f"{problem}\n{cure}".rstrip())
+        self.problem, self.cure, self.where, self.in_optimizer = problem, cure, where, in_optimizer
+
+
+class StepFailed(Unplannable):
+    """The error came from the user's own code, so another micro-batch may work."""
 
 
 class Checkpointing(enum.Enum):
@@ -37,7 +42,9 @@ class Checkpointing(enum.Enum):
 
 
 def read_checkpointing(name: str) -> Checkpointing:
-    return Checkpointing(one_of("checkpointing", name, [each.value for each in Checkpointing]))
+    return Checkpointing(
+        one_of("checkpointing", name, [checkpointing.value for checkpointing in Checkpointing])
+    )
 
 
 def read_strategy(name: object) -> str:
@@ -53,6 +60,11 @@ def not_data_parallel(found: str) -> ValueError:
     )
 
 
+def flag(name: str) -> str:
+    """The command's option for one of `rematch.plan`'s arguments."""
+    return "--sync-every-batch" if name == "no_sync" else f"--{name.replace('_', '-')}"
+
+
 def check_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and (type(count) is not int or not 0 < count < 1 << 31):
@@ -61,7 +73,6 @@ def check_counts(**counts: int | None) -> None:
 
 def one_of(setting: str, value: object, choices: Collection[str]) -> str:
     name = str(value).strip().lower()
-    name = _SPELLINGS.get(name, name)
     if name not in choices:
         raise ValueError(f"unknown {setting} {value!r}: choose from {', '.join(choices)}")
     return name

@@ -13,8 +13,8 @@ class Precision:
 
 
 PRECISIONS = {
-    each.name: each
-    for each in (
+    precision.name: precision
+    for precision in (
         Precision("32-true", torch.float32),
         Precision("bf16-mixed", torch.bfloat16, mixed=True),
         Precision("bf16-true", torch.bfloat16),

@@ -1,7 +1,7 @@
 """The parts of a plan.
 
-Their fields are those of its JSON, so a new field needs a default for saved plans to go on loading. A pickled
-plan names these classes and this module.
+Their fields are those of its JSON, so a new field needs a default for saved plans to go on loading. Plans that
+earlier releases pickled name these classes and this module.
 """
 
 from dataclasses import dataclass
@@ -145,7 +145,7 @@ class PlanRecord:
 
     @property
     def chosen(self) -> Candidate:
-        return next(each for each in self.candidates if each.micro_batch == self.micro_batch)
+        return next(candidate for candidate in self.candidates if candidate.micro_batch == self.micro_batch)
 
     @property
     def accumulation(self) -> int:

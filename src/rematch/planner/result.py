@@ -1,13 +1,14 @@
 """The Plan: what was chosen and predicted, and what can be done with it."""
 
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
-from rematch.planner.checkpointing import put_into
+from rematch.planner.checkpointing import make_part, put_into
 from rematch.planner.display import text as plan_text
 from rematch.planner.file import read_plan, write_plan
 from rematch.planner.model import identity
@@ -51,11 +52,25 @@ class Plan(PlanRecord):
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
+    def __reduce__(self) -> Any:
+        return unpickle_plan, (self.to_json(),)
+
     def __str__(self) -> str:
         return plan_text.render(self)
 
     def __repr__(self) -> str:
         return f"<Plan for {self.model.name}: micro-batch {self.micro_batch}, peak {self.peak_bytes:,} bytes>"
+
+
+_parsed = functools.lru_cache(maxsize=1)(Plan.from_json)
+
+
+def unpickle_plan(json: str, *part: Any) -> Any:
+    """What pickles of a `Plan` or of a planned model call. It returns the plan, or one `part` of the model."""
+    return make_part(_parsed(json), json, *part) if part else _parsed(json)
+
+
+unpickle_plan.__module__ = "rematch"  # Pickles then name no module that could move.
 
 
 class NothingFits(ValueError):

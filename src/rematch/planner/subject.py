@@ -40,6 +40,7 @@ class Given:
     saved_dtype: torch.dtype | None = (
         None  # of a config's checkpoint, in which frozen weights would be loaded
     )
+    is_script: bool = False
     length_varies: bool = False  # another one can be had for another `seq_len`
 
 
@@ -123,14 +124,16 @@ def prepared(given: Given, request: Request) -> Iterator[Subject]:
     stand_ins = quantized.stand_ins_for_real_layers(root)
     with lent(root, _without_values), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         install(root, [])
-        inner = {each: unwrap(each) for each in root.modules() if is_compiled(each) and each is not root}
+        inner = {
+            module: unwrap(module) for module in root.modules() if is_compiled(module) and module is not root
+        }
         for replacements in stand_ins, inner:
             layers.put(root, replacements)
         for layer in stand_ins.values():  # they took the user's own biases
             if isinstance(layer.bias, nn.Parameter):
                 layer.bias = _without_values(layer.bias, True)
         model, called = _changed(root, given, request)
-        if not any(each.requires_grad for each in model.parameters()):
+        if not any(parameter.requires_grad for parameter in model.parameters()):
             cure = ": call its configure_model() first" if hasattr(model, "configure_model") else ""
             cure = cure or (
                 ": add adapters with --lora" if next(model.parameters(), None) is not None else ""
@@ -147,7 +150,9 @@ def preparation(request: Request) -> tuple[Any, ...]:
 def _left_out(given: Given) -> Iterator[str]:
     if any(map(is_compiled, given.model.modules())) or is_compiled_function(given.loss):
         yield COMPILED
-    if kinds := {type(each).__name__ for each in given.model.parameters() if is_wrapper_subclass(each)}:
+    if kinds := {
+        type(parameter).__name__ for parameter in given.model.parameters() if is_wrapper_subclass(parameter)
+    }:
         yield (
             f"Weights of class {', '.join(sorted(kinds))} are planned as plain tensors of their shape and dtype, "
             "whatever they really hold. For quantised ones, plan the plain model with --quantize."
@@ -162,21 +167,21 @@ def _changed(root: nn.Module, given: Given, request: Request) -> tuple[nn.Module
     if request.quantize:
         quantized.quantize(bare, request.quantize)
         _convert(bare, torch.float32)  # as peft's prepare_model_for_kbit_training does
-    packed = [each for each in bare.modules() if isinstance(each, quantized.QuantizedLinear)]
+    packed = [module for module in bare.modules() if isinstance(module, quantized.QuantizedLinear)]
     if request.lora:
         if given.saved_dtype and not packed:
             _convert(bare, given.saved_dtype)
         model = adapters.add_lora(bare, request.lora, request.lora_targets or ())
-    for each in packed:
-        vars(each)["cuda_kernels"] = request.hardware.cuda
+    for linear in packed:
+        vars(linear)["cuda_kernels"] = request.hardware.cuda
     adapters.follow_bitsandbytes(model)
     return model, root if bare is root else model
 
 
 def _convert(model: nn.Module, dtype: torch.dtype) -> None:
-    for each in model.parameters():
-        if each.is_floating_point():
-            each.data = each.data.to(dtype)
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
 
 
 def _without_values(tensor: torch.Tensor, registered: bool) -> Any:

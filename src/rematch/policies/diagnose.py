@@ -18,55 +18,64 @@ from torch import nn
 from rematch._torch import autograd, checkpointing, compiler, devices, distributed, threadstate
 from rematch.diagnosis import switches
 from rematch.diagnosis.accounts import Accounts
-from rematch.diagnosis.causes import compile, ineffective, mutated_argument, reentrant, uncovered
-from rematch.diagnosis.describe.evidence import region_name, whereabouts
-from rematch.diagnosis.describe.locate import Whereabouts
-from rematch.diagnosis.examiner import Examiner
-from rematch.diagnosis.lead import Lead, follow
+from rematch.diagnosis.causes import compile, ineffective, mutated_argument, reentrant
+from rematch.diagnosis.describe.evidence import place_of, region_name
+from rematch.diagnosis.describe.locate import CallPlace
+from rematch.diagnosis.examiners import DiagnosingExaminer
 from rematch.diagnosis.line_watch import LineWatch
-from rematch.diagnosis.news import lead_for
-from rematch.engines.base import Event, Inspected, News, Recomputed, Returned, Stop, Unchecked, Uncopied
+from rematch.diagnosis.reporter import LazyFinding, Reporter
+from rematch.engines.base import (
+    EngineEvent,
+    Inspected,
+    Recomputed,
+    RegionEvent,
+    Returned,
+    Stop,
+    Unchecked,
+    Uncopied,
+)
 from rematch.policies import active
+from rematch.policies.active import contained
 from rematch.policies.notices import remember
-from rematch.policies.regions import Regions
+from rematch.policies.regions import RegionPolicy
 from rematch.policies.repair import Repair
-from rematch.policies.sampling import Sampler
 from rematch.recompute import fingerprint
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.call import Call, top_level
 from rematch.recompute.frames import Stack
 from rematch.recompute.region import Region, running
-from rematch.recompute.site import Habit
+from rematch.recompute.site import NO_REMEDY, Site
 from rematch.report.finding import Finding, RecomputationError, merged
 from rematch.report.summary import Report
+from rematch.state.search.cache import Search
+
+_LOCATED_BACKWARDS = 8
 
 
 @final
-class _Findings:
+class _Findings(Reporter):
     """Fills a report."""
 
     def __init__(self, report: Report, on_change: Callable[[], None]) -> None:
-        self.report, self.on_change, self._lock = report, on_change, threading.RLock()
+        self.target, self.on_change, self._lock = report, on_change, threading.RLock()
         self._waiting: set[str] = set()
 
-    def wants(self, lead: Lead) -> bool:
-        known = next((found for found in self.report.findings if found._key == lead.key), None)
+    def wants(self, lazy: LazyFinding) -> bool:
+        known = next((found for found in self.target.findings if found._key == lazy.key), None)
         # A side effect that was harmless so far is worth another look once it changes a result.
-        if known is None or (known._is_side_effect and not lead.is_side_effect):
+        if known is None or (known._is_side_effect and not lazy.is_side_effect):
             return True
         known.occurrences += 1
         return False
 
-    def hear(self, finding: Finding) -> None:
+    def report(self, finding: Finding, unless_handled: bool = False) -> None:
+        """`unless_handled` is for an error that the script may catch, as one that seeks the largest batch does."""
+        if unless_handled:
+            self._waiting.add(finding._key)
         finding.ranks = [distributed.rank()]
         with self._lock:
-            self.report.findings[:] = merged([*self.report.findings, finding])
+            self.target.findings[:] = merged([*self.target.findings, finding])
         self.on_change()
-
-    def hear_unless_handled(self, finding: Finding) -> None:
-        """For an error that the script may catch, as one that looks for the largest batch does."""
-        self._waiting.add(finding._key)
-        self.hear(finding)
 
     @property
     def is_waiting(self) -> bool:
@@ -75,141 +84,138 @@ class _Findings:
     def handled(self) -> None:
         """A backward pass has ended well, so the script has got past those errors."""
         with self._lock:
-            self.report.findings[:] = [one for one in self.report.findings if one._key not in self._waiting]
+            self.target.findings[:] = [
+                finding for finding in self.target.findings if finding._key not in self._waiting
+            ]
             self._waiting.clear()
-
-    def remark(self, key: str, words: Callable[[], str]) -> None:
-        pass
 
     def fault(self, finding: Finding, error: Exception) -> None:
         remember(error)
-        self.hear(finding)
+        self.report(finding)
 
 
 @final
-class _StopsOnly:
-    """Hears of `rematch.checkpoint` during a diagnosis: what that call repairs is no fault of the script."""
+class _StopsOnly(Reporter):
+    """For `rematch.checkpoint` during a diagnosis: what that call repairs is no fault of the script."""
 
     def __init__(self, findings: _Findings) -> None:
-        self.findings, self.fault, self.remark = findings, findings.fault, findings.remark
+        self.findings = findings
 
-    def wants(self, lead: Lead) -> bool:
-        return False
-
-    def hear(self, finding: Finding) -> None:
-        pass
-
-    def new_forward(self) -> None:
-        pass
-
-    def allow_steps(self) -> None:
-        pass
+    def fault(self, finding: Finding, error: Exception) -> None:
+        self.findings.fault(finding, error)
 
     def compared(self) -> None:
-        self.findings.report.regions_checked += 1
+        self.findings.target.regions_checked += 1
 
     def stopped(self, finding: Finding, is_raised: bool) -> None:
-        self.findings.hear(finding)
+        self.findings.report(finding)
 
 
 @final
-class Diagnose:
+class Diagnose(RegionPolicy):
     """Checks every call in full, converts none, and stops nothing that stock PyTorch would not."""
+
+    outranks = True
 
     def __init__(self, report: Report, on_change: Callable[[], None] = lambda: None) -> None:
         self.report, self.backward_passes = report, 0
         self._findings, self._watch = _Findings(report, on_change), LineWatch()
-        self._examiner = Examiner(self._findings, stock_first=True)
-        self._regions = Regions(Sampler(1.0), self._examiner)
-        self._guarded = active.Guarded(self, True, Repair(1.0, _StopsOnly(self._findings)).guarded)
+        super().__init__(1.0, DiagnosingExaminer(self._findings))
+        self._repairer = Repair(1.0, _StopsOnly(self._findings))
         # Of calls whose forward has no grad, for the errors that their engine raises by itself:
-        self._latest: reentrant.Scene | None = None
+        self._latest: reentrant.ReentrantCall | None = None
         self._entered: weakref.ref[Region] | None = None  # one that is about to be recomputed
         self._shares_graph = False
         self._accounts = Accounts()
-        self._recomputed: tuple[Whereabouts, str] | None = None  # the latest in the running backward pass
+        self._recomputed: tuple[CallPlace, str] | None = None  # the latest in the running backward pass
         self._traced = 0  # regions that dynamo has taken since the last graph was read
 
     def install(self, undo: ExitStack) -> None:
-        active.install(undo, self._guarded)
+        active.install(undo, self)
         autograd.observe_backward(undo, self._around_backward)
         compiler.count_traced_regions(undo, self._on_traced)
         switches.watch(undo, self._no_match)
         undo.callback(self._watch.forget, everything=True)
 
+    @property
+    def repairer(self) -> Repair:
+        return self._repairer
+
+    @contained
     def begin(self, call: Call) -> Region | None:
         self._watch.pause()
-        region = site = None
+        region = None
         try:
-            site, handed = self._regions.find(call)
-            self.report.regions_skipped += Habit.UNCOVERED in site.habits
-            region = self._regions.begin(call, site, handed)
-            return region
-        except Exception:
-            if site is not None:
-                site.habits.add(Habit.UNCOVERED)
-            raise
+            return (region := self.open_region(call))
         finally:
             if region is None:
                 self._watch.resume()
 
+    def locates(self, site: Site) -> bool:
+        """Later, experiments find the lines of a fault. Noting them in every call would cost more than comparing."""
+        return site.backwards < _LOCATED_BACKWARDS or site.remedy is not NO_REMEDY
+
+    def observes(self, region: Region) -> bool:
+        return region.located
+
+    def prepare(self, region: Region, found: Search) -> None:
+        region.site.witnesses.are_used = False
+
+    @contained
     def end_forward(self, region: Region, output: Any, error: BaseException | None) -> None:
         saved = region.recorder.tensors[:] if error is None and region.call.traits.forward_has_grad else []
         try:
-            if finding := self._regions.end_forward(region, output, error):
-                self._findings.hear_unless_handled(finding)
+            if finding := self.close_region(region, output, error):
+                self._findings.report(finding, unless_handled=True)
             elif error is None and region.checked:
-                self._guarded.shield(self._accounts.end_forward, region, saved)
+                self.shield(self._accounts.end_forward, region, saved)
         finally:
             self._watch.resume(region if region.expected is not None and region.checked else None)
 
-    def converts(self, call: Call) -> bool:
-        return False
-
-    def revokes(self, region: Region, output: Any, error: Exception | None) -> bool:
-        return False
-
+    @contained
     def recompute(self, region: Region, args: Sequence[Any]) -> Attempt | Stop | None:
         self._entered = None
-        self._regions.note_recomputation(region)
+        self.recomputations.count(region)
         before = self._accounts.before_recomputation(region)
-        attempt, fault, error = self._examiner.examine(region, args)
+        attempt, fault, error = self.examiner.examine(region, args)
         self.report.regions_checked += region.call.traits.forward_has_grad or bool(region.call.traits.dialect)
         if fault is not None:
-            (self._findings.hear_unless_handled if devices.is_out_of_memory(error) else self._findings.hear)(
-                fault
-            )
+            self._findings.report(fault, unless_handled=devices.is_out_of_memory(error))
         if attempt is not None and not region.in_forward:
-            self._recomputed = whereabouts(region), region_name(region)
-            lab = partial(self._examiner.lab, region, args)
-            self._guarded.shield(self._follow, self._accounts.recomputed(region, attempt, args, before, lab))
+            self._recomputed = place_of(region), region_name(region)
+            lab = partial(self.examiner.lab, region, args)
+            self.shield(self._offer_all, self._accounts.recomputed(region, attempt, args, before, lab))
         if attempt is None and error is None and fault is not None:
             error = RecomputationError(fault)
         return attempt or (Stop(error) if error is not None else None)
 
-    def recut(self, region: Region, args: Sequence[Any], own: Sequence[Any] | None) -> Attempt | Stop | None:
-        self._regions.note_recomputation(region)
-        attempt, fault, error = self._examiner.examine_piece(region, args, own)
+    @contained
+    def recompute_slice(
+        self, region: Region, args: Sequence[Any], own: Sequence[Any] | None
+    ) -> Attempt | Stop | None:
+        self.recomputations.count(region)
+        attempt, fault, error = self.examiner.examine_slice(region, args, own)
         if fault is not None:
-            self._findings.hear(fault)
+            self._findings.report(fault)
         return attempt or (Stop(error) if error is not None else None)
 
-    def tell(self, news: News) -> None:
+    @contained
+    def on_engine_event(self, event: EngineEvent) -> None:
         report = self.report
-        if isinstance(
-            news, Inspected
-        ):  # Dynamo has counted its regions as skipped, in case it never came to this.
+        if isinstance(event, Inspected):
+            # While dynamo traced this graph, its regions were counted as skipped, in case it was never read.
             report.graphs_checked += 1
-            report.regions_checked += news.regions or 1
+            report.regions_checked += event.regions or 1
             report.regions_skipped, self._traced = report.regions_skipped - self._traced, 0
-        elif isinstance(news, Uncopied):
-            if finding := compile.overwritten(news, iter(fingerprint.fetch(news.prints))):
-                self._findings.hear(finding)
+        elif isinstance(event, Uncopied):
+            if finding := compile.overwritten(event, iter(fingerprint.fetch(event.prints))):
+                self._findings.report(finding)
         else:
-            report.regions_skipped += isinstance(news, Unchecked) and not report.regions_skipped
-            follow(lead_for(news), self._findings)
+            report.regions_skipped += isinstance(event, Unchecked) and not report.regions_skipped
+            self._findings.offer(compile.finding_for(event))
 
-    def note(self, region: Region, event: Event) -> Stop | None:
+    @contained
+    def on_region_event(self, region: Region, event: RegionEvent) -> Stop | None:
         if isinstance(event, Returned):
             self._watch.pause()
             try:
@@ -218,10 +224,10 @@ class Diagnose:
                 self._watch.resume()
         elif isinstance(event, Recomputed):
             if finding := reentrant.endless(region, event.output):
-                self._findings.hear(finding)
+                self._findings.report(finding)
                 return Stop(RecomputationError(finding))
-        elif lead := self._examiner.note(region, event):
-            follow(lead, self._findings)
+        elif lazy := self.examiner.on_unpack(region, event):
+            self._findings.offer(lazy)
         return None
 
     def skipped(self) -> None:
@@ -233,41 +239,45 @@ class Diagnose:
 
     def failed(self, region: Region | None, error: Exception) -> None:
         self.skipped()
-        self._findings.fault(uncovered.own_fault(region, error), error)
+        super().failed(region, error)
 
-    def _follow(self, leads: Iterable[Lead]) -> None:
-        for lead in leads:
-            follow(lead, self._findings)
+    def _offer_all(self, lazy_findings: Iterable[LazyFinding]) -> None:
+        for lazy in lazy_findings:
+            self._findings.offer(lazy)
 
     def _no_match(self, model: nn.Module, policy: str, stack: Stack) -> None:
-        self._guarded.shield(lambda: self._findings.hear(ineffective.no_match(model, policy, stack)))
+        self.shield(lambda: self._findings.report(ineffective.no_match(model, policy, stack)))
 
     def _returned(self, region: Region, event: Returned) -> None:
         if not region.checked or region.expected is None:
             return
-        self._latest = scene = reentrant.Scene.of(region)
+        self._latest = scene = reentrant.ReentrantCall.of(region)
         self._shares_graph |= bool(region.state.activations())
-        if node := next((one.grad_fn for one in top_level(event.output) if one.grad_fn is not None), None):
+        if node := next(
+            (tensor.grad_fn for tensor in top_level(event.output) if tensor.grad_fn is not None), None
+        ):
             node.register_prehook(partial(self._entering, scene, weakref.ref(region)))
-        alarm = partial(follow, audience=self._findings)
-        reentrant.watch_as_written(region, event, self._examiner.writers, alarm)
+        reentrant.watch_as_written(region, event, self.examiner.threads, self._findings.offer)
         self.report.regions_checked += not region.call.traits.dialect
 
-    def _entering(self, scene: reentrant.Scene, region: weakref.ref[Region], _: object) -> None:
+    def _entering(self, scene: reentrant.ReentrantCall, region: weakref.ref[Region], _: object) -> None:
         self._latest, self._entered = scene, region
 
+    @contained
     def _backward_raised(self, error: RuntimeError) -> None:
         """These errors come from the engine's own node, before or after the recomputation."""
         region = self._entered and self._entered()
         if devices.is_out_of_memory(error):
             if self._recomputed is not None and not self._findings.is_waiting:
                 where, name = self._recomputed
-                self._findings.hear_unless_handled(ineffective.out_of_memory(name, where, None, error))
+                self._findings.report(
+                    ineffective.out_of_memory(name, where, None, error), unless_handled=True
+                )
         elif self._latest and (finding := reentrant.refusal(self._latest, error, self._shares_graph)):
-            self._findings.hear(finding)
+            self._findings.report(finding)
         elif region and checkpointing.is_input_overwritten(error) and region.note_refusal(error):
-            lab = self._examiner.lab(region, region.call.args)
-            self._findings.hear(mutated_argument.refused_input(lab, region.refused_inputs[0]))
+            lab = self.examiner.lab(region, region.call.args)
+            self._findings.report(mutated_argument.refused_input(lab, region.refused_inputs[0]))
 
     @contextmanager
     def _around_backward(self, outputs: Sequence[Any], inputs: Sequence[Any] | None) -> Iterator[None]:
@@ -277,13 +287,13 @@ class Diagnose:
         try:
             if is_outermost:
                 self._recomputed, self._watch.follows_libraries = None, False
-                self._guarded.shield(self._accounts.begin_backward, outputs)
+                self.shield(self._accounts.begin_backward, outputs)
             if inputs and self._latest and (finding := reentrant.bypassed(outputs, inputs)):
-                self._findings.hear(finding)
+                self._findings.report(finding)
             yield
             if is_outermost:
                 self._findings.handled()
-                self._guarded.shield(self._follow, self._accounts.end_backward())
+                self.shield(self._offer_all, self._accounts.end_backward())
                 self.report.sites = self._accounts.best
         except RuntimeError as error:
             if not hasattr(error, "rematch_seen"):

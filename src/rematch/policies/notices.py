@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from rematch._support.session import Session
 from rematch._torch import distributed
-from rematch.diagnosis.lead import Lead
+from rematch.diagnosis.reporter import LazyFinding, Reporter
 from rematch.report import text
 from rematch.report.finding import Cause, Finding, RecomputationError, at, render_finding, render_repair
 
@@ -31,22 +31,21 @@ def _not_covered(finding: Finding, why: str) -> str:
     return text.plain(f"rematch: not covered: `{finding.subject}`{at(finding)}; {why}")
 
 
-class Notices:
+class Notices(Reporter):
     def __init__(self, session: Session | None = None) -> None:
         self.session = session
         self._lines: dict[str, str] = {}
         self._printer = 0  # the process that will print them
         self._guard: RemovableHandle | None = None
 
-    def wants(self, lead: Lead) -> bool:
-        return lead.key not in self._lines
+    def wants(self, lazy: LazyFinding) -> bool:
+        return lazy.key not in self._lines
 
-    def hear(self, finding: Finding) -> None:
+    def report(self, finding: Finding) -> None:
         if finding.cause == Cause.UNCOVERED:
             self._add(finding._key, _not_covered(finding, finding.notes[0]))
-        elif (
-            finding._leave_name
-        ):  # A script that allows for the repeat goes wrong from now on, so this cannot wait.
+        elif finding._leave_name:
+            # A script that allows for the repeat goes wrong from now on, so this line cannot wait for the exit.
             self._add(finding._key, "")
             if self._is_first_to_tell(finding._key):
                 print(render_repair(finding), file=sys.stderr, flush=True)
@@ -62,9 +61,6 @@ class Notices:
         if finding._key not in self._lines:
             self._show(finding)
             self._add(finding._key, _not_covered(finding, "there was a fault inside rematch"))
-
-    def compared(self) -> None:
-        pass
 
     def _add(self, key: str, line: str) -> None:
         self._lines.setdefault(key, line)
@@ -94,17 +90,13 @@ class Notices:
 
         if not is_raised:
             self._show(finding)
-        self.allow_steps()
+        self.resumed(is_uninstalled=True)
         self._guard = register_optimizer_step_pre_hook(refuse)
         if self.session is not None:
             self.session.stop(str(finding), other_ranks=distributed.is_distributed())
 
-    def new_forward(self) -> None:
+    def resumed(self, is_uninstalled: bool) -> None:
         """In a notebook the user mends the fault and goes on. A script under `rematch run` stays stopped."""
-        if self._guard is not None and self.session is None:
-            self.allow_steps()
-
-    def allow_steps(self) -> None:
-        if self._guard is not None:
+        if self._guard is not None and (is_uninstalled or self.session is None):
             self._guard.remove()
             self._guard = None

@@ -2,153 +2,156 @@
 
 from __future__ import annotations
 
-import threading
+import atexit
+import os
+import sys
 import weakref
 from collections import deque
 from typing import Any
 
-from rematch._torch import autograd, devices, distributed
+from rematch._torch import devices
 from rematch._torch.threadstate import Unobserved
 from rematch.diagnosis import memory
-from rematch.diagnosis.causes import incompatible_op, ineffective
-from rematch.diagnosis.describe.evidence import region_name, whereabouts
+from rematch.diagnosis.causes import incompatible_op, ineffective, uncovered
+from rematch.diagnosis.describe.evidence import place_of, region_name
 from rematch.diagnosis.examiner import Examiner
-from rematch.policies.sampling import Sampler
+from rematch.engines.base import Policy
 from rematch.recompute.call import Call
-from rematch.recompute.region import Region, running
-from rematch.recompute.site import Habit, Site, Sites
+from rematch.recompute.region import Recomputations, Region, running
+from rematch.recompute.site import Fact, Site, Sites
 from rematch.report.finding import Finding
+from rematch.report.text import plain
 from rematch.state import observer
 from rematch.state.capture import State
 from rematch.state.change import Path, Root
 from rematch.state.kinds import streams
-from rematch.state.search.cache import Search, let_go, search
-from rematch.state.search.handed import Handed
-from rematch.state.search.walk import Sighting
+from rematch.state.search import cache
+from rematch.state.search.arguments import ArgumentWalk
+from rematch.state.search.cache import Search, search
+from rematch.state.search.walk import Feature
 from rematch.state.watchlist import Depth
 
-# A region whose graph was only partly used by backward stays alive, and may keep itself alive through the
-# state it holds. So it gives that state up, this many backward passes after the one that freed its graph.
-SPENT_FOR = 8
 # A site that reaches far more than it runs has all of that captured in its checked calls, up to this many modules.
 _MOST_IDLE_MODULES = 50_000
 _RECENT = 4
 
 
-class Regions:
-    def __init__(self, sampler: Sampler, examiner: Examiner) -> None:
-        self.sites, self.sampler, self.examiner = Sites(), sampler, examiner
-        self._lock = threading.Lock()
-        self._backward, self._backwards = -1, 0
-        self._holding: deque[weakref.ref[State]] = deque(
+class RegionPolicy(Policy):
+    """Owns the sites, and decides for each call whether it is checked and how closely its state is searched."""
+
+    def __init__(self, check_rate: float, examiner: Examiner) -> None:
+        self.sites, self.check_rate, self.examiner = Sites(), check_rate, examiner
+        self.reporter = examiner.reporter
+        self.holding: deque[weakref.ref[State]] = deque(
             maxlen=_RECENT
-        )  # of checked calls that hold large tensors
-        self._spent: deque[tuple[int, weakref.ref[Region]]] = deque()
+        )  # checked calls' that hold large tensors
+        self.recomputations = Recomputations()
 
-    def find(self, call: Call) -> tuple[Site, Handed]:
-        handed = Handed.of_call(call.fn, call.args, call.kwargs, call.traits.rebuilds_inputs)
-        return self.sites.of(handed.anchors()), handed
+    def failed(self, region: Region | None, error: Exception) -> None:
+        self.reporter.fault(uncovered.own_fault(region, error), error)
 
-    def begin(self, call: Call, site: Site, handed: Handed) -> Region | None:
+    def find(self, call: Call) -> tuple[Site, ArgumentWalk]:
+        arguments = ArgumentWalk.of_call(call.fn, call.args, call.kwargs, call.traits.rebuilds_inputs)
+        return self.sites.of(arguments.anchors()), arguments
+
+    def open_region(self, call: Call) -> Region | None:
         """None if the call is left to its engine."""
-        outer, habits, schedule = running.recomputing, site.habits, self.sampler.of(site)
+        site, arguments = self.find(call)
+        outer = running.recomputing
         # Backward does not run through the recomputation of a forward that had grad, nor through a region inside it.
-        is_real = outer is None or not outer.call.traits.forward_has_grad
-        if Habit.UNCOVERED in habits or not (
-            is_real or call.traits.is_converted or Habit.RECOMPUTES_IN_FORWARD in habits
-        ):
-            return None
-        if is_real and site.checks_due:
-            schedule.check_next, site.checks_due = True, site.checks_due - 1
-        checked, module = is_real and schedule.takes_check(self.sampler.rate), handed.first_module()
-        idle = 0 if Habit.READS_IDLE_MODULES in habits else site.watchlist.idle_modules
+        for_backward = outer is None or not outer.call.traits.forward_has_grad
+        if Fact.UNCOVERED in site.facts:
+            self.skipped()
+        elif for_backward or call.traits.is_converted or Fact.RECOMPUTES_IN_FORWARD in site.facts:
+            try:
+                return self._open_region(call, site, arguments, for_backward)
+            except Exception:
+                site.learn(Fact.UNCOVERED)
+                raise
+        return None
+
+    def _open_region(self, call: Call, site: Site, arguments: ArgumentWalk, for_backward: bool) -> Region:
+        checked, module = for_backward and site.takes_check(self.check_rate), arguments.first_module()
+        idle = 0 if Fact.READS_IDLE_MODULES in site.facts else site.watchlist.idle_modules
         is_narrow = (
-            idle > 0 and (not checked or schedule.checks * idle > _MOST_IDLE_MODULES) and observer.can_start()
+            idle > 0 and (not checked or site.checks * idle > _MOST_IDLE_MODULES) and observer.can_start()
         )
         depth = Depth.THOROUGH if checked else site.watchlist.least_depth
-        self._let_go()
+        self.let_go()
         with Unobserved():
-            found = _search(site, handed, depth, is_narrow)
-            is_surprise = found.is_reconfigured and is_real and schedule.takes_surprise()
+            found = _search(site, arguments, depth, is_narrow)
+            is_surprise = found.is_reconfigured and for_backward and site.takes_surprise()
             if is_surprise and not checked:
-                checked, found = True, search(handed, True, not is_narrow)
-            if checked and (is_surprise or not schedule.backwards):
+                checked, found = True, search(arguments, True, not is_narrow)
+            if checked and (is_surprise or not site.backwards):
                 depth = Depth.WAITING
             state = capture(call, site, found, depth)
-        is_located = is_real and (self.examiner.stock_first or schedule.is_new or is_surprise)
-        site.witnesses.are_used = not self.examiner.stock_first
-        region = Region(call, site, state, module, checked, is_located)
-        if checked and (found.reach.large or handed.large):
+        located = for_backward and (is_surprise or self.locates(site))
+        region = Region.of_state(call, site, state, module, checked, located)
+        if checked and (found.reach.large or arguments.large):
             state.search = found
-            self._holding.append(weakref.ref(state))
-        is_observed = is_narrow or checked or Habit.REFILLS_CTX in habits
-        # In a distributed run TorchScript's optimiser is off in both passes, since a mismatch could not be retried.
-        repairs = not self.examiner.stock_first
-        region.open_forward(repairs and bool(state.scripts) and distributed.is_distributed(), repairs)
-        if is_observed and Sighting.COMPILED not in state.sighted:
+            self.holding.append(weakref.ref(state))
+        if not site.name and os.environ.get("REMATCH_DEBUG", "0") not in ("", "0"):
+            site.name = plain(region_name(region))
+            atexit.register(lambda: print(f"rematch: {site}", file=sys.stderr))
+        self.prepare(region, found)
+        region.open_forward()
+        is_observed = is_narrow or (checked and self.observes(region)) or Fact.REFILLS_CTX in site.facts
+        if is_observed and Feature.COMPILED not in state.features:
             region.observe(is_narrow)
         return region
 
-    def _let_go(self) -> None:
-        for state in filter(None, [reference() for reference in list(self._holding)]):
-            if state.search is not None:
-                let_go(state.search)
+    def locates(self, site: Site) -> bool:
+        """Whether the next call notes the source line of each tensor that it saves."""
+        return site.is_new
 
-    def end_forward(self, region: Region, output: Any, error: BaseException | None) -> Finding | None:
-        """The finding for `error`, if checkpointing is behind it."""
-        held = None
+    def observes(self, region: Region) -> bool:
+        """Whether this checked call's forward is watched for code that no search finds."""
+        return True
+
+    def prepare(self, region: Region, found: Search) -> None:
+        """The forward is about to start."""
+
+    def let_go(self) -> None:
+        """Stop holding large tensors that the script has replaced since a checked call captured them."""
+        for reference in list(self.holding):
+            if (state := reference()) is None:
+                self.holding.remove(reference)
+            elif state.search is not None:
+                cache.let_go(state.search)
+
+    def close_region(self, region: Region, output: Any, error: BaseException | None) -> Finding | None:
+        """End the forward. Return the finding for its `error`, if checkpointing is behind that."""
         try:
             region.in_forward = False
             if error is None:
                 self.examiner.take_stock(region, output)
-                self._let_go()
-            elif devices.is_out_of_memory(error):
+                self.let_go()
+                return None
+            if devices.is_out_of_memory(error):
                 held = memory.held_by(region, region.call.args, region.recorder.tensors)
+                return ineffective.out_of_memory(region_name(region), place_of(region), held, error)
         finally:
             region.close_forward()
-        if held is not None and error is not None:
-            return ineffective.out_of_memory(region_name(region), whereabouts(region), held, error)
         # A converted call is taken back, and fails again as it was written.
-        return (
-            None
-            if error is None or region.call.traits.is_converted
-            else incompatible_op.raised(region, error)
-        )
-
-    def note_recomputation(self, region: Region) -> None:
-        if region.in_forward:
-            return
-        backward = autograd.backward_id()
-        self.sampler.of(region.site).note_backward(backward)
-        if not region.call.traits.forward_has_grad:
-            return
-        with self._lock:
-            if backward != self._backward:
-                self._backward, self._backwards = backward, self._backwards + 1
-                while self._spent and self._spent[0][0] + SPENT_FOR < self._backwards:
-                    if (old := self._spent.popleft()[1]()) is not None:
-                        old.forget_state()
-            if backward >= 0 and not autograd.keeps_graph():
-                self._spent.append((self._backwards, weakref.ref(region)))
+        return None if region.call.traits.is_converted else incompatible_op.raised(region, error)
 
 
-def _search(site: Site, handed: Handed, depth: Depth, is_narrow: bool) -> Search:
-    handed.needed = site.watchlist.needed
+def _search(site: Site, arguments: ArgumentWalk, depth: Depth, is_narrow: bool) -> Search:
+    arguments.needed = site.watchlist.needed
     if known := site.watchlist.functions:
         known[:] = dict.fromkeys(reference for reference in known if reference() is not None)
         for function in filter(None, (reference() for reference in known)):
-            handed.push(function, Path(Root.OUTER, function.__name__))
-        handed.finish()
-    return search(handed, bool(depth), not is_narrow)
+            arguments.push(function, Path(Root.OUTER, function.__name__))
+        arguments.finish()
+    return search(arguments, bool(depth), not is_narrow)
 
 
 def capture(call: Call, site: Site, found: Search, depth: Depth) -> State:
     """Call it inside `Unobserved`."""
     traits = call.traits
-    in_use = None if depth else found.reach.tensors.devices | found.handed.tensors.devices
+    in_use = None if depth else found.reach.tensors.devices | found.arguments.tensors.devices
     own = streams.torch_streams(traits.replays_rng, traits.dialect is None, call.args, in_use)
-    state = State(site.watchlist, depth, own, not traits.replays_default_device)
-    if not traits.replays_autocast:
-        state.watch_autocast()
-    state.add(found)
-    return state
+    return State.capture(
+        found, site.watchlist, depth, own, traits.replays_default_device, traits.replays_autocast
+    )

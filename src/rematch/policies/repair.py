@@ -1,4 +1,4 @@
-"""`run`: give backward a recomputation that matches its forward, or stop."""
+"""The long path of `rematch run`: give backward a recomputation that matches its forward, or stop."""
 
 from __future__ import annotations
 
@@ -6,224 +6,160 @@ import atexit
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Protocol, final
+from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from rematch._torch import autograd, checkpointing, compiler, devices, distributed
-from rematch.diagnosis import sources
-from rematch.diagnosis.causes import compile, nondeterministic_op, reentrant, uncovered, unknown
-from rematch.diagnosis.describe.evidence import whereabouts
-from rematch.diagnosis.describe.locate import Whereabouts
-from rematch.diagnosis.examiner import Examiner
-from rematch.diagnosis.lead import Audience, Lead, follow
-from rematch.diagnosis.news import lead_for
-from rematch.engines.base import (
-    Event,
-    Inspected,
-    News,
-    Recomputed,
-    Returned,
-    Stop,
-    Uncopied,
-    UnpackedTwice,
-    go_on,
-)
-from rematch.policies import active
-from rematch.policies.conversion import Converter
-from rematch.policies.ledger import MOST_UNREAD, Fetched, Ledger, Unread
-from rematch.policies.regions import Regions
-from rematch.policies.sampling import Sampler
+from rematch._torch import checkpointing, compiler, devices, distributed
+from rematch.diagnosis.causes import compile, reentrant
+from rematch.diagnosis.examiner import Examination
+from rematch.diagnosis.examiners import RepairingExaminer
+from rematch.diagnosis.reporter import LazyFinding, Reporter
+from rematch.engines import base
+from rematch.engines.base import EngineEvent, RegionEvent, Stop, raise_if_stopped
+from rematch.policies import active, conversion
+from rematch.policies.active import contained
+from rematch.policies.ledger import Ledger
+from rematch.policies.regions import RegionPolicy
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.call import Call
-from rematch.recompute.difference import Comparison, Level
 from rematch.recompute.region import Region
-from rematch.recompute.site import Habit, Site
 from rematch.report.finding import Cause, Finding, RecomputationError, attach
+from rematch.state.search.cache import Search
+from rematch.state.search.walk import Feature
 
 
-class Reporter(Audience, Protocol):
-    """Who is told what `Repair` does."""
-
-    def new_forward(self) -> None: ...
-    def compared(self) -> None: ...
-    def stopped(self, finding: Finding, is_raised: bool) -> None: ...
-    def allow_steps(self) -> None: ...
-
-
-@final
-class Repair:
+class Repair(RegionPolicy):
     """Every pass that it hands to backward is compared with its forward before an optimizer steps."""
 
     def __init__(self, check_rate: float, reporter: Reporter, left: Sequence[str] = ()) -> None:
         """`left` has the names of `--leave`."""
-        self.reporter, self.sampler, self.guarded = reporter, Sampler(check_rate), active.Guarded(self)
-        self._examiner = Examiner(reporter, stock_first=False, left=left)
-        self._regions = Regions(self.sampler, self._examiner)
-        self._converter, self._ledger = Converter(self._regions), Ledger()
-        self._optimizer_reads = False  # whether an optimizer has been seen to step while this was installed
-        self._reads_after = -1  # the backward pass at whose end the ledger is to be read
+        super().__init__(check_rate, RepairingExaminer(reporter, left))
+        self.ledger, self.is_stopped = Ledger(reporter, self._read_ledger), False
 
     def install(self, undo: ExitStack) -> None:
-        active.install(undo, self.guarded)
+        active.install(undo, self)
         compiler.pin_graphs(undo)
-        undo.callback(self.reporter.allow_steps)
+        undo.callback(self.reporter.resumed, is_uninstalled=True)
         undo.callback(register_optimizer_step_pre_hook(self._before_step).remove)
         atexit.register(self._read_last)
         undo.callback(atexit.unregister, self._read_last)
         undo.callback(self._read_last)
 
+    @contained
     def begin(self, call: Call) -> Region | None:
-        self.reporter.new_forward()
-        site, handed = self._regions.find(call)
-        try:
-            return self._regions.begin(call, site, handed)
-        except Exception:
-            site.habits.add(Habit.UNCOVERED)
-            raise
+        if self.is_stopped:
+            self.is_stopped = False
+            self.reporter.resumed(is_uninstalled=False)
+        return self.open_region(call)
 
+    def prepare(self, region: Region, found: Search) -> None:
+        # With other ranks about, a pass that differs could not be retried. So TorchScript optimises neither pass.
+        if region.state.scripts and distributed.is_distributed():
+            region.pin_scripts()
+        if Feature.RNN_DROPOUT in region.state.features:
+            region.reseeds_rnns = True
+            devices.reseed_rnn_dropout()
+
+    @contained
     def end_forward(self, region: Region, output: Any, error: BaseException | None) -> None:
-        if (finding := self._regions.end_forward(region, output, error)) is not None and error is not None:
+        if (finding := self.close_region(region, output, error)) is not None and error is not None:
             attach(error, finding)
 
+    @contained
     def converts(self, call: Call) -> bool:
-        return self._converter.converts(call, *self._regions.find(call))
+        return conversion.converts(self.examiner, call, *self.find(call))
 
+    @contained
     def revokes(self, region: Region, output: Any, error: Exception | None) -> bool:
-        return self._converter.revokes(region, output, error)
+        return conversion.revokes(self.examiner, region, output, error)
 
+    @contained
     def recompute(self, region: Region, args: Sequence[Any]) -> Attempt | Stop | None:
-        self._regions.note_recomputation(region)
-        if region.call.traits.is_converted and (lead := reentrant.served_grad(region)):
-            follow(lead, self.reporter)
-        suspects = len(region.site.tried)
-        attempt, fault, error = self._examiner.examine(region, args)
+        return self.recompute_and_examine(region, args)
+
+    def recompute_and_examine(self, region: Region, args: Sequence[Any]) -> Attempt | Stop | None:
+        region.is_short = False
+        self.recomputations.count(region)
+        if region.call.traits.is_converted and (lazy := reentrant.served_grad(region)):
+            self.reporter.offer(lazy)
+        return self.examined(region, partial(self.examiner.examine, region, args))
+
+    def examined(self, region: Region, examine: Callable[[], Examination]) -> Attempt | Stop | None:
+        site, suspects = region.site, len(region.site.tried)
+        attempt, fault, error = examination = examine()
         self.reporter.compared()
+        self.settle(region, examination)
         if fault is not None:
             return self._stop(fault, error)
         if attempt is None:
-            return Stop(error) if error is not None else None
-        # Witnesses can miss a small effect, so anything unusual gets the site's next call checked in full.
-        is_partial = region.expected is not None and region.expected.is_partial
-        if not region.checked and (len(region.site.tried) > suspects or is_partial):
-            schedule = self.sampler.of(region.site)
-            schedule.check_next |= schedule.takes_surprise()
+            return None if error is None else Stop(error)
+        is_unusual = len(site.tried) > suspects or (
+            region.expected is not None and region.expected.is_partial
+        )
+        if is_unusual and not region.checked and site.takes_surprise():
+            site.check_next_calls("new state changed or a new branch ran, which its witnesses could miss", 1)
         if attempt.unread is not None:
-            is_closed = not region.state.consumables
-            judge = partial(
-                self._judge_late,
-                attempt.unread,
-                region.site,
-                whereabouts(region),
-                region.kernel_rounding(),
-                is_closed,
-            )
-            self._read_later(Unread(attempt.unread.prints(), judge))
+            self.ledger.add_comparison(region, attempt.unread)
         return attempt
 
-    def _read_later(self, unread: Unread) -> None:
-        self._ledger.add(unread)
-        backward = autograd.backward_id()
-        if (not self._optimizer_reads or len(self._ledger) >= MOST_UNREAD) and backward != self._reads_after:
-            self._reads_after = backward
-            autograd.when_backward_ends(self._read)
+    def settle(self, region: Region, examination: Examination) -> None:
+        """Decide whether the site's next calls may take the short path. Here there is none."""
 
-    def _judge_late(
-        self,
-        comparison: Comparison,
-        site: Site,
-        where: Whereabouts,
-        limit: Callable[[], float],
-        is_closed: bool,
-        fetched: Fetched,
-    ) -> Finding | None:
-        """Backward is over, so no experiment is possible. `is_closed` says that the region reaches no iterator."""
-        difference = comparison.of_values(fetched)
-        self._examiner.tell_of_flips(difference.flips, where)
-        if difference.has_unused or difference.level > Level.ROUNDING:
-            site.check_for_a_while()
-        if difference.level <= Level.ROUNDING:
-            return None
-        if not sources.may_pass_late(comparison, difference, limit(), is_closed):
-            return unknown.not_investigated(where, "the values were read after backward")
-        if site.rounding is None:
-            size = max(gap.size for gap in difference.gaps.values())
-            self.reporter.remark("late rounding", partial(nondeterministic_op.passed_unexamined, where, size))
-        return None
-
-    def recut(self, region: Region, args: Sequence[Any], own: Sequence[Any] | None) -> Attempt | Stop | None:
-        self._regions.note_recomputation(region)
-        attempt, fault, error = self._examiner.examine_piece(region, args, own)
+    @contained
+    def recompute_slice(
+        self, region: Region, args: Sequence[Any], own: Sequence[Any] | None
+    ) -> Attempt | Stop | None:
+        self.recomputations.count(region)
+        attempt, fault, error = self.examiner.examine_slice(region, args, own)
         if fault is not None:
             return self._stop(fault, error)
-        return attempt or (Stop(error) if error is not None else None)
+        return attempt or (None if error is None else Stop(error))
 
-    def tell(self, news: News) -> None:
-        if isinstance(news, Uncopied):
-            self._read_later(Unread(news.prints, partial(compile.overwritten, news)))
-        elif not isinstance(news, Inspected):
-            follow(lead_for(news), self.reporter)
+    @contained
+    def on_engine_event(self, event: EngineEvent) -> None:
+        if isinstance(event, base.Uncopied):
+            self.ledger.add(event.prints, partial(compile.overwritten, event))
+        elif not isinstance(event, base.Inspected):
+            self.reporter.offer(compile.finding_for(event))
 
-    def unmatched_names(self) -> list[str]:
-        """Those of `--leave` that named no repeat."""
-        return [name for name, has_matched in self._examiner.judge.left.items() if not has_matched]
-
-    def note(self, region: Region, event: Event) -> Stop | None:
-        if isinstance(event, Returned):
+    @contained
+    def on_region_event(self, region: Region, event: RegionEvent) -> Stop | None:
+        if isinstance(event, base.Returned):
             if not region.call.traits.is_converted:
-                reentrant.watch_as_written(region, event, self._examiner.writers, self._lost)
-            elif region.checked and self.reporter.wants(Lead(reentrant.KEY, lambda: None)):
-                if words := reentrant.changed_by_conversion(region, event.args):
-                    self.reporter.remark(words.partition("`")[0], lambda: words)
-                reentrant.watch_converted(
-                    region, event.args, event.output, lambda lead: follow(lead, self.reporter)
-                )
+                reentrant.watch_as_written(region, event, self.examiner.threads, self._lost_gradient)
+            elif region.checked and self.reporter.wants(LazyFinding(reentrant.KEY, lambda: None)):
+                reentrant.watch_converted(region, event.args, event.output, self.reporter)
             return None
-        if isinstance(event, Recomputed):
+        if isinstance(event, base.Recomputed):
             finding = reentrant.endless(region, event.output)
         else:
-            lead = self._examiner.note(region, event)
-            finding = lead and lead.make()
-        return (
-            self._stop(finding, event.error if isinstance(event, UnpackedTwice) else None)
-            if finding
-            else None
-        )
-
-    def skipped(self) -> None:
-        pass
-
-    def failed(self, region: Region | None, error: Exception) -> None:
-        self.reporter.fault(uncovered.own_fault(region, error), error)
+            lazy = self.examiner.on_unpack(region, event)
+            finding = lazy and lazy.make()
+        error = event.error if isinstance(event, base.UnpackedTwice) else None
+        return None if finding is None else self._stop(finding, error)
 
     def _before_step(self, *_: object) -> None:
         if not compiler.is_dynamo_tracing():
             # A CUDA graph may read nothing back, and its replays call no hook: then each backward pass must read.
-            self._optimizer_reads = not devices.is_capturing()
-            self._read()
+            self.ledger.is_read_by_optimizer = not devices.is_capturing()
+            self._read_ledger()
 
-    def _read(self) -> None:
-        if not len(self._ledger) or devices.is_capturing():
-            return
-        try:
-            fault = self._ledger.read()
-        except Exception as error:
-            self.failed(None, error)
-            return
-        if fault is not None:
-            go_on(self._stop(fault, None))
+    def _read_ledger(self) -> None:
+        if self.ledger.unread and not devices.is_capturing() and (fault := self.shield(self.ledger.read)):
+            raise_if_stopped(self._stop(fault, None))
 
     def _read_last(self) -> None:
         """No optimizer is left to keep from stepping, so a mismatch is only told."""
-        self._optimizer_reads = False
+        self.ledger.is_read_by_optimizer = False
         try:
-            self._read()
+            self._read_ledger()
         except RecomputationError as error:
             self.reporter.stopped(error.finding, is_raised=False)
 
-    def _lost(self, lead: Lead) -> None:
-        if (finding := lead.make()) is not None and finding.severity == "error":
-            go_on(self._stop(finding, None))
+    def _lost_gradient(self, lazy: LazyFinding) -> None:
+        if (finding := lazy.make()) is not None and finding.severity == "error":
+            raise_if_stopped(self._stop(finding, None))
 
     def _stop(self, finding: Finding, error: Exception | None) -> Stop:
         finding.ranks, finding.repaired_by_run = [distributed.rank()], False
@@ -231,5 +167,6 @@ class Repair:
             return Stop(attach(error, finding))
         # The program may know how to handle an exception of its own, if rematch has nothing to add.
         is_programs = finding.cause == Cause.UNKNOWN and not isinstance(error, checkpointing.CheckpointError)
+        self.is_stopped = True
         self.reporter.stopped(finding, is_raised=error is None or not is_programs)
         return Stop(error) if error is not None and is_programs else Stop(RecomputationError(finding), error)

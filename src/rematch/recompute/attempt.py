@@ -18,9 +18,8 @@ from rematch.recompute import decisions
 from rematch.recompute.decisions import Playback
 from rematch.recompute.difference import Comparison, Difference
 from rematch.recompute.region import Region, record_output, running
-from rematch.recompute.remedy import Conditions
-from rematch.recompute.saved import Recorder, Saves
-from rematch.recompute.site import Habit
+from rematch.recompute.saved import PassRecord, Recorder
+from rematch.recompute.site import Conditions, Fact
 from rematch.recompute.writes import Box, restore
 from rematch.state.change import Change
 from rematch.state.kinds.context import isolated
@@ -34,14 +33,13 @@ class Attempt:
     boxes: list[Box] = field(default_factory=list)
     output: Any = None
     error: Exception | None = None  # what the function raised
-    saves: Saves = field(default_factory=Saves)
+    saves: PassRecord = field(default_factory=PassRecord)
     collectives: tuple[Counts, Counts] = ((), ())  # as counted before it and after it
-    seconds: Callable[[], float] | None = None  # that the function took; asking waits for the device
+    seconds: Callable[[], float] | None = None  # the function's run time; calling this waits for the device
     writes: list[Change] = field(default_factory=list)  # how it left the state, against how it found it
+    undone: list[Change] = field(default_factory=list)  # those of `writes` that are taken back as repeats
     difference: Difference = field(default_factory=Difference)
-    unread: Comparison | None = (
-        None  # set where the values are still on the device, so `difference` is partial
-    )
+    unread: Comparison | None = None  # set if the values are still on the device, and not in `difference`
     playback: Playback | None = None
     first_node: int = field(default_factory=autograd.nodes_made)
 
@@ -67,7 +65,7 @@ def recompute(
     attempt: Attempt,
     recorder: Recorder | None,
     around: Around | None = None,
-    like: Saves | None = None,
+    like: PassRecord | None = None,
     isolate: bool = True,
 ) -> None:
     """Fill in `attempt`. Restored places are left as the pass leaves them, and its exception is not raised.
@@ -77,7 +75,7 @@ def recompute(
     call, conditions, boxes = region.call, attempt.conditions, attempt.boxes
     stop_at = None if conditions.to_end else call.stops_after
     each = None if recorder is None or recorder.is_plain else recorder
-    is_dry = recorder is None and Habit.RECOMPUTES_IN_FORWARD not in region.site.habits
+    is_dry = recorder is None and Fact.RECOMPUTES_IN_FORWARD not in region.site.facts
 
     def pack(tensor: Tensor) -> Box:
         if len(boxes) == stop_at:  # The function caught the stop below and went on.
@@ -93,7 +91,7 @@ def recompute(
 
     def run() -> None:
         with (
-            checkpointing.collecting(pack, _unbox) if call.traits.forward_has_grad else _NOTHING,
+            checkpointing.collecting(pack) if call.traits.forward_has_grad else _NOTHING,
             _NOTHING if torch.is_grad_enabled() else torch.enable_grad(),
             _NOTHING if around is None else around(attempt),
         ):
@@ -134,10 +132,6 @@ def recompute(
             recorder.clear()
     if attempt.playback is not None and attempt.playback.fault is not None:
         raise attempt.playback.fault
-
-
-def _unbox(box: Box) -> Tensor:
-    return box[0]
 
 
 def _own(region: Region, args: Sequence[Any]) -> Sequence[Any]:

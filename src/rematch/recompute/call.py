@@ -6,6 +6,7 @@ import abc
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from itertools import compress
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -54,24 +55,28 @@ class Call(abc.ABC):
 
     def __init__(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], traits: Traits) -> None:
         self.fn, self.kwargs, self.traits = fn, kwargs, traits
-        self.inverse: Any = (
-            None  # set while the engine asks for this function's inverse to be run in its place
-        )
-        self._weak = [isinstance(arg, Tensor) for arg in args]
-        self._args = [weakref.ref(arg) if weak else arg for arg, weak in zip(args, self._weak, strict=True)]
+        # The function's inverse, while the engine asks for that to run in the function's place.
+        self.inverse: Any = None
+        self._args, self._weak = list(args), [False] * len(args)
+        for at, arg in enumerate(args):
+            if isinstance(arg, Tensor):
+                self._args[at], self._weak[at] = weakref.ref(arg), True
 
     @property
     def args(self) -> list[Any]:
-        return [follow(arg) if weak else arg for arg, weak in zip(self._args, self._weak, strict=True)]
+        args = self._args[:]
+        for at in compress(range(len(args)), self._weak):
+            args[at] = follow(args[at])
+        return args
 
     @property
-    @abc.abstractmethod
     def stops_after(self) -> int | None:
         """The number of saved tensors at which the engine cuts a recomputation short."""
+        return None
 
     @property
-    @abc.abstractmethod
-    def selection(self) -> Selection | None: ...
+    def selection(self) -> Selection | None:
+        return None
 
     @abc.abstractmethod
     def run(self, args: Sequence[Any], context: AbstractContextManager[Any] | None) -> Any:
@@ -86,11 +91,11 @@ class Call(abc.ABC):
         return False
 
     def run_plainly(self) -> Any:
-        """Without the engine. Only its forward may ask, while the inputs are still there."""
+        """Run the function without the engine. Call this only during the forward, while the inputs are alive."""
         return self.fn(*self.args, **self.kwargs)
 
     def stack(self) -> frames.Stack:
-        """The lines that lead to the call. Only its forward may ask."""
+        """The lines that lead to the call. Call this only during the forward."""
         return frames.stack(within_region=False)
 
     @property
@@ -100,4 +105,6 @@ class Call(abc.ABC):
 
 def top_level(output: Any) -> list[Tensor]:
     """The tensors of an output that autograd connects to a Function."""
-    return [one for one in (output if isinstance(output, tuple) else [output]) if isinstance(one, Tensor)]
+    return [
+        tensor for tensor in (output if isinstance(output, tuple) else [output]) if isinstance(tensor, Tensor)
+    ]

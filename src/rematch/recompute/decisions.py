@@ -10,6 +10,7 @@ import enum
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from rematch._torch import ops, threadstate
 from rematch._torch.tensors import is_dense
 from rematch._torch.threadstate import Unobserved, without_autocast
 from rematch.recompute import fingerprint, frames
+from rematch.recompute.call import Call
 from rematch.recompute.fingerprint import Fingerprint
 
 # A region's tape may take a byte for this many elements of its inputs, and no one decision more than half of it.
@@ -66,17 +68,20 @@ class Flip(NamedTuple):
     stack: frames.Stack
 
 
+@dataclass(eq=False, slots=True)
 class DecisionTape:
     """One forward's decisions, in order, for each op with the same shapes and constants. It never exceeds its cap."""
 
-    def __init__(self, inputs: Callable[[], Sequence[Any]]) -> None:
-        self.decisions: dict[Hashable, list[Decision]] = {}
-        self.fault: Exception | None = None
-        self._inputs, self._cap, self._used = inputs, 0, 0
+    call: Call  # whose inputs set the cap
+    decisions: dict[Hashable, list[Decision]] = field(default_factory=dict)
+    fault: Exception | None = None
+    _cap: int = 0
+    _used: int = 0
 
     def takes(self, size: int) -> bool:
         if not self._cap:
-            elements = sum(one.numel() for one in self._inputs() if isinstance(one, Tensor))
+            inputs = (*self.call.args, *self.call.kwargs.values())
+            elements = sum(tensor.numel() for tensor in inputs if isinstance(tensor, Tensor))
             self._cap = max(LEAST_TAPE_BYTES, elements // INPUT_ELEMENTS_PER_BYTE)
         if 2 * size > self._cap or self._used + size > self._cap:
             return False
@@ -86,8 +91,9 @@ class DecisionTape:
 
 class Use(enum.Enum):
     WATCH = enum.auto()  # the pass decides for itself, and flips are counted
-    REPLAY = enum.auto()  # it gets each taped decision whose scores agree, which an accelerator must be asked
-    TRUST = enum.auto()  # it gets them in order, and the scores are compared afterwards
+    # The pass gets each taped decision whose scores agree; checking waits for the device.
+    REPLAY = enum.auto()
+    TRUST = enum.auto()  # the pass gets the taped decisions in order, and the scores are compared afterwards
 
 
 class _Met(NamedTuple):
@@ -121,10 +127,14 @@ class Playback:
         ):
             self._next[key] += 1
             return None
-        prints = [fingerprint.take(one, like) for one, like in zip(scores, waiting[0].scores, strict=True)]
+        prints = [
+            fingerprint.take(tensor, like) for tensor, like in zip(scores, waiting[0].scores, strict=True)
+        ]
         at: int | None = 0
         if self.use is Use.REPLAY:  # A forward may make decisions that its recomputation leaves out.
-            at = next((at for at, one in enumerate(waiting) if self._agree(one.scores, prints)), None)
+            at = next(
+                (at for at, decision in enumerate(waiting) if self._agree(decision.scores, prints)), None
+            )
         if at is None:
             return None
         self._next[key] += at + 1
@@ -143,9 +153,9 @@ class Playback:
 
     def prints(self) -> Scores:
         return [
-            one
+            found
             for met in self._met
-            for one in (Fingerprint(met.flipped.view(1)), *met.taped.scores, *met.scores)
+            for found in (Fingerprint(met.flipped.view(1)), *met.taped.scores, *met.scores)
         ]
 
     def read(self, fetched: Iterator[Fingerprint | None]) -> tuple[list[Flip], bool]:
@@ -166,20 +176,18 @@ class Playback:
 
 
 class _Thread(threading.local):
-    tapes: tuple[
-        DecisionTape, ...
-    ] = ()  # of the forwards that are running, inside the playback if there is one
+    tapes: tuple[DecisionTape, ...] = ()  # of the forwards that are running
     playback: Playback | None = None
 
 
-_thread = _Thread()
+thread = _Thread()
 _remove: Callable[[], None] | None = None
 
 
 def start() -> None:
     global _remove
     if _remove is None and ops.CAN_INTERCEPT:
-        _remove = ops.intercept(_OPS, lambda: _thread.tapes or _thread.playback, _decide)
+        _remove = ops.intercept(_OPS, lambda: thread.tapes or thread.playback, _decide)
 
 
 def stop() -> None:
@@ -189,19 +197,11 @@ def stop() -> None:
         _remove = None
 
 
-def begin_taping(tape: DecisionTape) -> None:
-    _thread.tapes += (tape,)
-
-
-def end_taping(tape: DecisionTape) -> None:
-    _thread.tapes = tuple(one for one in _thread.tapes if one is not tape)
-
-
 def swap(
     tapes: tuple[DecisionTape, ...], playback: Playback | None
 ) -> tuple[tuple[DecisionTape, ...], Playback | None]:
     """Set who hears of this thread's decisions, and return who did."""
-    earlier, _thread.tapes, _thread.playback = (_thread.tapes, _thread.playback), tapes, playback
+    earlier, thread.tapes, thread.playback = (thread.tapes, thread.playback), tapes, playback
     return earlier
 
 
@@ -211,8 +211,8 @@ def _decide(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callabl
         result = run()
         try:
             with Unobserved():
-                scores = [one for one in args if isinstance(one, Tensor)]
-                if not any(one.is_floating_point() for one in scores) or not all(map(is_dense, scores)):
+                scores = [arg for arg in args if isinstance(arg, Tensor)]
+                if not any(tensor.is_floating_point() for tensor in scores) or not all(map(is_dense, scores)):
                     return result
                 with without_autocast():
                     return (
@@ -240,7 +240,10 @@ def _keep(
     choice = result[1] if op in _WITH_VALUES else result
     if not (is_dense(choice) and scores[0].numel()):
         return result
-    key = (op, *[one.shape if isinstance(one, Tensor) else one for one in (*args, *kwargs.values())])
+    key = (
+        op,
+        *[tensor.shape if isinstance(tensor, Tensor) else tensor for tensor in (*args, *kwargs.values())],
+    )
     if (
         playback is not None
         and (given := playback.meet(key, op.__name__.partition(".")[0], scores, choice)) is not None
@@ -278,5 +281,5 @@ def _narrowest(
     elif op in (_aten.argmax.default, _aten.argmin.default):
         bound = scores[0].numel() // choice.numel()
     else:
-        bound = max(size for one in scores for size in (1, *one.shape)) + 1
+        bound = max(size for tensor in scores for size in (1, *tensor.shape)) + 1
     return next((dtype for most, dtype in _WIDTHS if bound <= most), choice.dtype)

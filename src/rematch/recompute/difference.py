@@ -10,7 +10,7 @@ from rematch.recompute import fingerprint
 from rematch.recompute.decisions import Flip, Playback, Use
 from rematch.recompute.fingerprint import Fingerprint, Gap
 from rematch.recompute.rounding import Rounding, is_float
-from rematch.recompute.saved import Saves
+from rematch.recompute.saved import PassRecord
 from rematch.state.change import Path
 
 
@@ -32,18 +32,18 @@ class Difference:
     filled_late: bool = False  # the forward saved a tensor and filled it afterwards
     on_ctx: Path | None = None  # a tensor that a Function keeps on `ctx`, and that no longer has its values
     flips: Sequence[Flip] = ()
-    scores_agree: bool = True  # of all the decisions that were set beside the forward's
+    scores_agree: bool = True  # for every decision that was compared with the forward's
 
 
 @dataclass(slots=True)
 class Comparison:
     """Two passes' saves. `cut_short` says that the second was stopped at its last save."""
 
-    forward: Saves
-    again: Saves
+    forward: PassRecord
+    again: PassRecord
     ignored: Container[int]
     cut_short: bool
-    rounding: Rounding | None  # what the site has earned
+    rounding: Rounding | None  # the site's tolerance
     playback: Playback | None
     is_unused: Callable[[int], bool]  # whether backward can no longer ask for a saved tensor
 
@@ -61,9 +61,9 @@ class Comparison:
     def prints(self) -> list[Fingerprint | None]:
         forward, again = self.forward, self.again.prints
         saved = [
-            one
+            found
             for at, first in forward.prints.items()
-            for one in (forward.early.get(at), first, again.get(at))
+            for found in (forward.early.get(at), first, again.get(at))
         ]
         return saved if self.playback is None else self.playback.prints() + saved
 
@@ -117,6 +117,11 @@ class Comparison:
             return Difference()
         return self.of_values(iter(fingerprint.fetch(self.prints())))
 
+    def for_later(self) -> Comparison:
+        """By the time that it is read, backward will have freed every node, so `is_unused` is asked now."""
+        self.is_unused = set(filter(self.is_unused, self.forward.prints)).__contains__
+        return self
+
     def with_flips(self, difference: Difference) -> Difference:
         if self.playback is not None:
             difference.flips, difference.scores_agree = self.playback.read(
@@ -125,7 +130,7 @@ class Comparison:
         return difference
 
 
-def follows_floats(saves: Saves, at: int) -> bool:
+def follows_floats(saves: PassRecord, at: int) -> bool:
     """Whether this integer tensor or mask says something about each element of a float. Others must be equal.
 
     Pooling's indices, an activation's mask and a quantised copy all change with that float's last bit.
@@ -141,7 +146,7 @@ def follows_floats(saves: Saves, at: int) -> bool:
     )
 
 
-def all_differing(first: Saves, second: Saves) -> set[int]:
+def all_differing(first: PassRecord, second: PassRecord) -> set[int]:
     """The saved tensors that are not exactly alike in two passes."""
     shared = sorted(first.prints.keys() & second.prints.keys())
     fetched = iter(fingerprint.fetch([saves.prints[at] for at in shared for saves in (first, second)]))

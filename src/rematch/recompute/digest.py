@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from rematch._torch.threadstate import Unobserved, without_autocast
 from rematch.recompute import fingerprint
 from rematch.recompute.fingerprint import Fingerprint
 from rematch.state.change import ATOMS, MISSING, same
-from rematch.state.kinds.references import Detached, Unheld
+from rematch.state.containers import children
+from rematch.state.kinds.references import Detached, Unkept
 from rematch.state.kinds.streams import Position
-from rematch.state.kinds.tensors import Unkept
-from rematch.state.search import bounds
-from rematch.state.search.walk import attributes_of
 
 _DEEPEST = 4
 _LAST_ITEMS = 32
@@ -32,7 +29,7 @@ class Digest:
 
     def matches(self, other: Digest) -> bool:
         """On an accelerator this waits for the device."""
-        if Unkept in (self.kind, other.kind) or Unheld in (self.kind, other.kind):
+        if Unkept in (self.kind, other.kind):
             return False
         if (self.kind, self.size, len(self.parts)) != (other.kind, other.size, len(other.parts)):
             return False
@@ -55,11 +52,8 @@ def digest(value: Any, depth: int = _DEEPEST) -> Digest:
             return Digest(Tensor, form, print=fingerprint.take(value))
     if kind.__module__ == "numpy" and hasattr(value, "tobytes"):
         return Digest(kind, hash(value.tobytes()))
-    if issubclass(kind, dict | list | tuple | deque | set | frozenset):
-        items: list[Any] = list(dict.values(value) if issubclass(kind, dict) else value)
-    elif issubclass(kind, nn.Module | Unkept | Unheld) or bounds.is_opaque(kind):
+    if kind is Unkept or (found := children(value)) is None:
         return Digest(kind)  # Made anew by each pass, such objects differ in nothing that can be seen.
-    else:
-        items = list(attributes_of(value).values())
+    items = list(found.values())
     parts = tuple(digest(item, depth - 1) for item in items[-_LAST_ITEMS:]) if depth else ()
     return Digest(kind, size=len(items), parts=parts)

@@ -24,12 +24,13 @@ from rematch._torch.threadstate import Unobserved, without_autocast
 
 _WHOLE = 1024  # elements
 _SAMPLE = 512
+# The most words, and the row width for them. Widths are prime, so that no dimension lines up with a row.
 _WIDTHS = (
     (1 << 14, 61),
     (1 << 18, 127),
     (1 << 21, 1021),
     (math.inf, 4093),
-)  # primes, so that no dimension lines up with one
+)
 _HUGE = 4096.0  # Masks are filled with -1e4 or less.
 _OUTLIER = 100  # Milder masks are at least this large, and this many times the median.
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -159,7 +160,7 @@ def _row(size: int) -> tuple[int, int]:
 
 @functools.lru_cache(maxsize=1024)
 def _step(size: int) -> int:
-    """It shares no factor with any dimension, so the sample meets every column."""
+    """The sample's stride. It shares no factor with any dimension, so the sample meets every column."""
     return next(step for step in range(size // _SAMPLE, size) if math.gcd(step, size) == 1)
 
 
@@ -186,9 +187,8 @@ def fetch(prints: Sequence[Fingerprint | None]) -> list[Fingerprint | None]:
     copies: dict[int, Tensor] = {}
     with Unobserved():
         for vectors in by_device.values():
-            ordered = sorted(
-                vectors.values(), key=Tensor.element_size, reverse=True
-            )  # Each then starts aligned.
+            # Widest dtype first, so that each vector starts aligned in the joined bytes.
+            ordered = sorted(vectors.values(), key=Tensor.element_size, reverse=True)
             pieces = [vector.view(torch.uint8) for vector in ordered]
             for vector, piece in zip(
                 ordered, torch.cat(pieces).cpu().split(list(map(len, pieces))), strict=True
@@ -203,12 +203,12 @@ def fetch(prints: Sequence[Fingerprint | None]) -> list[Fingerprint | None]:
 
 
 def are_identical(first: Mapping[int, Fingerprint], second: Mapping[int, Fingerprint]) -> bool:
-    """The usual answer on a CPU, where `take` has compared them. False says nothing."""
+    """Whether `take` has already found every pair equal on a CPU. After False, they may still be equal."""
     return all(second.get(at) is found for at, found in first.items())
 
 
 def of_zeros(prints: Mapping[int, Fingerprint]) -> list[int]:
-    """Those that stand for floats that are all zero. On an accelerator this waits for the device."""
+    """The keys of the float tensors whose sample is all zero. On an accelerator this waits for the device."""
     fetched = zip(prints, fetch(list(prints.values())), strict=True)
     return [
         at
@@ -218,7 +218,7 @@ def of_zeros(prints: Mapping[int, Fingerprint]) -> list[int]:
 
 
 def gap(a: Fingerprint | None, b: Fingerprint | None) -> Gap:
-    """For fetched fingerprints. There is none where the two cannot be compared."""
+    """How two fetched fingerprints differ. `NO_GAP` if one is missing, or they were read in different ways."""
     if a is None or b is None or a is b or a.reading != b.reading:
         return NO_GAP
     x, y, is_float = a.sample, b.sample, _is_float(a.sample.dtype)
@@ -246,7 +246,7 @@ def gap(a: Fingerprint | None, b: Fingerprint | None) -> Gap:
 
 def _of_floats(first: Tensor, second: Tensor) -> Gap:
     largest = torch.finfo(first.dtype).max
-    x, y = (each.double().clamp(-largest, largest) for each in (first, second))
+    x, y = (tensor.double().clamp(-largest, largest) for tensor in (first, second))
     differs = (x != y) & ~(x.isnan() & y.isnan())
     if not (count := int(differs.sum())):
         return NO_GAP

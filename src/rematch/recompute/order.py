@@ -21,7 +21,7 @@ class OutOfOrder(RuntimeError):
 
 
 def install(undo: ExitStack) -> None:
-    """Such a pair would hang or abort the job, with no chance to say why."""
+    """Raise `OutOfOrder` before ranks issue mismatched collectives, which would hang or abort the job unexplained."""
 
     def before(turn: str, what: str) -> None:
         if (other := _claim(f"issued/{turn}", what)) is not None:
@@ -40,7 +40,7 @@ def publish(forward: Counts, before: Counts, after: Counts) -> bool:
 
 
 def is_disputed(forward: Counts, before: Counts, after: Counts) -> bool:
-    """For a pass that differs from its forward."""
+    """After a mismatch, wait briefly to learn whether another rank repeated other collectives in the same turn."""
     keys, deadline = [key for key, _ in _turns(forward, before, after)], time.monotonic() + _PATIENCE_S
     if publish(forward, before, after):
         return True
@@ -62,7 +62,7 @@ def _turns(forward: Counts, before: Counts, after: Counts) -> list[tuple[str, st
 
 def _claim(key: str, value: str) -> str | None:
     """What the first rank to come wrote under this key, if that is something else."""
-    with suppress(RuntimeError, ValueError):  # The store has gone with its rank.
+    with suppress(RuntimeError, ValueError):  # The rank that hosts the store may have exited.
         store, own = distributed.store(), f"{distributed.rank()} {value}"
         rank, _, first = store.compare_set(f"rematch/{key}", "", own).decode().partition(" ")
         if int(rank) != distributed.rank():

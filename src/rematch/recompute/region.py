@@ -6,33 +6,39 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from rematch._torch import autograd, compiler, devices, distributed, threadstate
+from rematch._torch import autograd, distributed, threadstate
 from rematch._torch.tensors import is_weight, local, storage_id
 from rematch.recompute import decisions, fingerprint, frames, rounding
 from rematch.recompute.call import Call
+from rematch.recompute.decisions import Playback
+from rematch.recompute.difference import Comparison
 from rematch.recompute.digest import Digest, digest
 from rematch.recompute.fingerprint import Fingerprint
-from rematch.recompute.saved import Recorder, Saves, may_be_unfilled
-from rematch.recompute.site import Habit, Site
+from rematch.recompute.saved import PassRecord, Recorder, may_be_unfilled
+from rematch.recompute.site import Conditions, Fact, Site
 from rematch.recompute.writes import Write
 from rematch.state import observer
 from rematch.state.capture import State
 from rematch.state.change import MISSING, Change, Label, Path, Root
+from rematch.state.containers import leaves
 from rematch.state.kinds import detached
 from rematch.state.kinds.copies import SMALL
 from rematch.state.search import bounds
-from rematch.state.search.walk import Sighting
+from rematch.state.search.walk import Feature
 from rematch.state.watchlist import Depth
 
 MOST_INPUT_NOISE = 0.05  # about what 8 bits cost; more is no longer rounding
+SPENT_FOR = 8
+_EMPTY: Any = MappingProxyType({})
 _NOISE_GAIN = 16  # how much a region's ops may magnify the rounding of its inputs
 
 
@@ -65,7 +71,7 @@ def now() -> int:
     return next(_clock)
 
 
-class Kept(NamedTuple):
+class CtxTensor(NamedTuple):
     """A tensor that the forward wrote and that a Function keeps on `ctx`, with what the forward left in it."""
 
     tensor: Tensor
@@ -74,81 +80,105 @@ class Kept(NamedTuple):
 
 
 class Region:
-    """A call, the state that its forward found, and what that forward saved and wrote.
+    """One call, the state that its forward found, and what that forward saved and wrote.
 
-    `expected` is None until the forward ends, or asks for a recomputation itself. From then on a region holds
-    no activation. The engine's backward node owns it, so it lives as long as the call's graph.
+    - `expected` is None until the forward ends, or asks for a recomputation itself.
+    - From then on a region holds no activation and none of its positional inputs.
+    - The engine's backward node owns it, so it lives exactly as long as the call's graph.
+    - Most attributes keep their class's default in a healthy call, so making a region costs little.
     """
 
+    # Set before the forward.
+    state: State
+    checked = False  # all of its saved tensors are compared, and not just the witnesses
+    located = False  # the source line of each saved tensor is noted
+    is_short = False  # it is still on `policies/short_path.py`
+    reseeds_rnns = autocast_cache = False
+    collectives: distributed.Counts = ()  # those issued before it
+    input_prints: Sequence[Fingerprint | None] = ()
+    input_attributes: detached.Attributes = (
+        _EMPTY  # an engine whose forward has no grad drops these with `detach`
+    )
+    _strides: Sequence[tuple[int, ...]] = ()
+    _autocast_dtypes: Sequence[torch.dtype] = ()
+    _observation: observer.Observation | None = None
+    _pinned: ExitStack | None = None
+
+    # Set when the forward ends.
+    in_forward = True
+    expected: PassRecord | None = None
+    writes: Mapping[Label, Write] = _EMPTY  # the forward's, by their path's key
+    ctx_tensors: Sequence[CtxTensor] = ()
+    keeps_activations_on_ctx = False
+    modules_run: set[int] | None = None  # None if the forward was not observed
+
+    # Set in backward, by the engine and by the diagnosis.
+    unpacking = -1  # which saved tensor backward asked for
+    on_unpack: Mapping[int, Callable[[], Any]] = _EMPTY  # what to do if backward takes these saved tensors
+    refusal: Exception | None = None  # what the engine raised about an overwritten input,
+    refused_inputs: Sequence[Change] = ()  # and which inputs those are
+    recomputed: PassRecord | None = None  # of the latest recomputation, if that overwrote a saved tensor,
+    recomputed_from: Sequence[Any] = ()  # and its inputs, which the engine holds too
+    changed_at: Mapping[Label, tuple[frames.Line, frames.Line | None]] = (
+        _EMPTY  # by a user's and a library's line
+    )
+
     def __init__(
-        self, call: Call, site: Site, state: State, module: nn.Module | None, checked: bool, located: bool
+        self, call: Call, site: Site, module_ref: weakref.ref[nn.Module] | None, recorder: Recorder
     ) -> None:
-        """A `checked` call has all of its saved tensors compared. A `located` one notes the line of each."""
-        self.call, self.site, self.state, self.checked, self.located = call, site, state, checked, located
-        self._module = None if module is None else weakref.ref(module)
-        self.in_forward = True
-        self.expected: Saves | None = None
-        self.writes: dict[Label, Write] = {}  # the forward's, by their path's key
-        self.recomputed: Saves | None = None  # of the latest recomputation, if that overwrote a saved tensor
-        self.recomputed_from: Sequence[Any] = ()  # and its inputs then, which the engine holds too
-        self.kept: list[Kept] = []
-        self.tape = decisions.DecisionTape(partial(_inputs, call))
-        self.input_prints: list[Fingerprint | None] = []  # in a checked call
-        # An engine whose forward has no grad detaches the inputs, which drops what Python has hung on them.
-        self.input_attributes = {} if call.traits.forward_has_grad else detached.attributes(call.args)
-        self.keeps_activations_on_ctx = self.reseeds_rnns = False
-        self.modules_run: set[int] | None = None  # None if the forward was not observed
-        self.changed_at: dict[Hashable, frames.Line] = {}  # the user's line that changed each suspect
-        self.changed_by: dict[
-            Hashable, frames.Line
-        ] = {}  # or a library's, inside the call that ran the forward
-        self.unpacking = -1  # which saved tensor backward asked for
-        self.on_unpack: dict[int, Callable[[], Any]] = {}  # what to do if backward takes these saved tensors
-        self.refused_inputs: list[Change] = []  # positional tensors that the engine found overwritten
-        self.refusal: Exception | None = None  # and what it raised
+        self.call, self.site, self.module_ref, self.recorder = call, site, module_ref, recorder
+        self.tape, self.first_node = decisions.DecisionTape(call), autograd.nodes_made()
+        self.stack, self._outer = site.stack, running.forward
+        outer = running.recomputing or running.forward
+        self.outermost_stack: frames.Stack = self.stack if outer is None else outer.outermost_stack
+        # Nested regions share the outermost one's, so that all their passes agree on what is converted.
+        self.started: int = next(_clock) if outer is None else outer.started
+        self._threads = threading.get_ident(), torch.get_num_threads()
+
+    @classmethod
+    def of_state(
+        cls, call: Call, site: Site, state: State, module: nn.Module | None, checked: bool, located: bool
+    ) -> Region:
         has_grad = call.traits.forward_has_grad
-        is_quick = has_grad and not (checked or located or Habit.RECOMPUTES_IN_FORWARD in site.habits)
+        is_quick = has_grad and not (checked or located or Fact.RECOMPUTES_IN_FORWARD in site.facts)
         is_early = may_be_unfilled if checked and has_grad else None
-        self.recorder = Recorder(checked, located, is_early, site.witnesses.routine if is_quick else None)
+        recorder = Recorder(checked, located, is_early, site.witnesses.routine if is_quick else None)
         if located:
             site.stack = call.stack()
-        self.stack, outer = site.stack, running.recomputing or running.forward
-        self.outermost_stack: frames.Stack = self.stack if outer is None else outer.outermost_stack
-        self.autocast_cache = threadstate.autocast_cache_in_use()
-        # Nested regions share the outermost one's, so that all their passes go by the same decisions.
-        self.started = started()
-        self.first_node = autograd.nodes_made()
-        self.collectives = distributed.collectives_issued()
-        self._observation: observer.Observation | None = None
-        self.graphs = 0  # how many dynamo had compiled when the forward ended
-        self._threads, self._strides = _threads(), _strides(call.args) if checked else []
-        # Without grad only the outputs are seen, and those may be float32 although the products were not.
-        self._autocast_dtypes = (
-            [] if has_grad else [dtype for dtype, _ in threadstate.autocast_by_device().values()]
+        region = cls(call, site, None if module is None else weakref.ref(module), recorder)
+        region.state, region.checked, region.located = state, checked, located
+        region.collectives, region.autocast_cache = (
+            distributed.collectives_issued(),
+            threadstate.autocast_cache_in_use(),
         )
-        self._outer = running.forward
-        self._pinned: ExitStack | None = None
+        region._strides = _strides(call.args) if checked else ()
+        if not has_grad:
+            region.input_attributes = detached.attributes(call.args)
+            # Only the outputs will be seen, and those may be float32 although the products were not.
+            region._autocast_dtypes = [dtype for dtype, _ in threadstate.autocast_by_device().values()]
+        return region
 
     @property
     def module(self) -> nn.Module | None:
-        return self.stack.module if self._module is None else self._module()
+        return self.stack.module if self.module_ref is None else self.module_ref()
 
     @property
     def is_pinned(self) -> bool:
         return self._pinned is not None
 
-    def open_forward(self, pin_scripts: bool, reseeds_rnns: bool) -> None:
-        """With `pin_scripts`, TorchScript optimises nothing in any of the region's passes."""
+    def pin_scripts(self) -> None:
+        """Keep TorchScript from optimising anything in any of the region's passes."""
+        self._pinned = ExitStack()
+        self._pinned.enter_context(torch.jit.optimized_execution(False))
+
+    def open_forward(self) -> None:
         if self.checked or self.call.traits.rebuilds_inputs:
             self.input_prints = fingerprint.fingerprints(_floats(self.call.args))
-        self.reseeds_rnns = reseeds_rnns
-        if reseeds_rnns and Sighting.RNN_DROPOUT in self.state.sighted:
-            devices.reseed_rnn_dropout()
         running.forward = self
-        decisions.begin_taping(self.tape)
-        if pin_scripts:
-            self._pinned = ExitStack()
-            self._pinned.enter_context(torch.jit.optimized_execution(False))
+        decisions.thread.tapes += (self.tape,)
+
+    def _end_taping(self) -> None:
+        decisions.thread.tapes = tuple(tape for tape in decisions.thread.tapes if tape is not self.tape)
 
     def observe(self, is_narrow: bool) -> None:
         observation = observer.Observation(self.state, is_narrow)
@@ -161,7 +191,7 @@ class Region:
         while running.forward is not None and not running.forward.in_forward:
             running.forward = running.forward._outer
         self._outer = None
-        decisions.end_taping(self.tape)
+        self._end_taping()
         self.recorder.clear()
         if self._pinned is not None:
             self._pinned.close()
@@ -173,35 +203,35 @@ class Region:
         """Note what the forward has saved and written: at its end, or so far."""
         observation = self._observation
         if not self.in_forward:
-            decisions.end_taping(self.tape)
+            self._end_taping()
             if observation is not None:
                 observer.stop(observation)
         if self.tape.fault is not None:
             raise self.tape.fault
         if distributed.collectives_issued() != self.collectives:
-            self.site.habits.add(Habit.FORWARD_COMMUNICATES)
+            self.site.learn(Fact.FORWARD_COMMUNICATES)
         if not self.in_forward:
             self.state.end_forward()
-        if Sighting.COMPILED in self.state.sighted:
-            self.graphs = compiler.graphs_made()
-        changes = self.state.changes(ambient=self.checked)
-        self.writes = {one.path.key: Write.of(one, needs_digest(one)) for one in changes}
+        changes = self.state.changes(with_ambient=self.checked)
+        self.writes = {change.path.key: Write.of(change, needs_digest(change)) for change in changes}
         if not self.in_forward and observation is not None:
             self._learn(observation, changes)
         elif not self.in_forward and any(
-            one.in_tensor and one.path.pattern not in self.site.tried for one in changes
+            change.in_tensor and change.path.pattern not in self.site.tried for change in changes
         ):
-            nodes = autograd.nodes_from([one.grad_fn for one in self.recorder.unwritten()], self.first_node)
+            nodes = autograd.nodes_from(
+                [tensor.grad_fn for tensor in self.recorder.unwritten()], self.first_node
+            )
             self._note_contexts(
                 [node for node in nodes if isinstance(node, autograd.FunctionContext)], changes
             )
         has_grad = self.call.traits.forward_has_grad
         if not has_grad:
             record_output(self.recorder, output)
-            self.recorder.waits_for_device = Sighting.SIDE_STREAM in self.state.sighted
+            self.recorder.waits_for_device = Feature.SIDE_STREAM in self.state.features
         self.expected = self.recorder.of_forward(
             self.site.witnesses if has_grad else None,
-            {id(one.now) for one in changes if one.unannounced},
+            {id(change.now) for change in changes if change.unannounced},
             self.state.tensor_paths() if self.checked else {},
         )
         if self.checked:
@@ -235,23 +265,34 @@ class Region:
                 self.keeps_activations_on_ctx = any(
                     map(_is_large, (t for t in kept if storage_id(t) not in known))
                 )
-                refilled = [one for one in changes if one.in_tensor and storage_id(one.now) in storages]
-            self.kept = [Kept(one.now, one.path, digest(one.now)) for one in refilled]
-            if self.kept:
-                self.site.habits.add(Habit.REFILLS_CTX)
+                refilled = [
+                    change for change in changes if change.in_tensor and storage_id(change.now) in storages
+                ]
+            self.ctx_tensors = [CtxTensor(change.now, change.path, digest(change.now)) for change in refilled]
+            if self.ctx_tensors:
+                self.site.learn(Fact.REFILLS_CTX)
 
     def kernel_rounding(self) -> Callable[[], float]:
         """A function for the distance that another kernel, or rounded inputs, could give. It holds no state."""
         forms, site, casts = self.expected.forms if self.expected else [], self.site, self._autocast_dtypes
-        convolves = Sighting.CONVOLUTION in self.state.sighted
+        convolves = Feature.CONVOLUTION in self.state.features
         return lambda: max(
             rounding.of_a_kernel({*casts, *(form[1] for form in forms)}, convolves),
             _NOISE_GAIN * site.input_noise,
         )
 
+    def comparison(
+        self, saves: PassRecord, conditions: Conditions, playback: Playback | None = None
+    ) -> Comparison:
+        expected, call = self.expected or PassRecord(), self.call
+        cut_short = not conditions.to_end and call.stops_after is not None
+        ignored = self.site.witnesses.scratch(expected.forms)
+        return Comparison(expected, saves, ignored, cut_short, self.site.rounding, playback, call.is_unused)
+
     def runs_elsewhere(self, args: Sequence[Any]) -> bool:
         """Whether this pass has another thread, other helpers or inputs laid out otherwise than the forward had."""
-        return self._threads != _threads() or self._strides not in ([], _strides(args))
+        is_moved = self._threads != (threading.get_ident(), torch.get_num_threads())
+        return is_moved or (bool(self._strides) and self._strides != _strides(args))
 
     def input_gap(self, args: Sequence[Any]) -> float:
         """How far these inputs are from the forward's, apart from those in the very same memory."""
@@ -259,23 +300,28 @@ class Region:
         if len(given) != len(self.input_prints) or self.refused_inputs:
             return 0.0
         with threadstate.Unobserved(), threadstate.without_autocast():
-            stored = {_memory(one) for one in self.call.args if isinstance(one, Tensor)}
+            stored = {_memory(arg) for arg in self.call.args if isinstance(arg, Tensor)}
             prints = [
-                each
-                for one, first in zip(given, self.input_prints, strict=True)
-                if first is not None and _memory(one) not in stored
-                for each in (first, fingerprint.take(one, first))
+                found
+                for tensor, first in zip(given, self.input_prints, strict=True)
+                if first is not None and _memory(tensor) not in stored
+                for found in (first, fingerprint.take(tensor, first))
             ]
         return _widest(prints)
 
     def output_gap(self, values: Sequence[Any]) -> float:
         """How far these are from the outputs of a forward without grad."""
-        saves, given = self.expected or Saves(), [one for one in values if isinstance(one, Tensor)]
-        if not saves.prints or saves.forms != [(one.shape, one.dtype) for one in given]:
+        saves, given = (
+            self.expected or PassRecord(),
+            [tensor for tensor in values if isinstance(tensor, Tensor)],
+        )
+        if not saves.prints or saves.forms != [(tensor.shape, tensor.dtype) for tensor in given]:
             return math.inf
         with threadstate.Unobserved(), threadstate.without_autocast():
             prints = [
-                each for at, one in saves.prints.items() for each in (one, fingerprint.take(given[at], one))
+                each
+                for at, found in saves.prints.items()
+                for each in (found, fingerprint.take(given[at], found))
             ]
         return _widest(prints)
 
@@ -287,49 +333,77 @@ class Region:
         earned = rounding.Rounding(
             "the rounding of its inputs", 0, _NOISE_GAIN * gap, math.inf, _NOISE_GAIN * gap
         )
-        self.site.rounding = earned.widened(self.site.rounding)
+        self.site.tolerate(earned)
         return True
 
     def counterpart(self, change: Change) -> Write | None:
         """The forward's write to the same place, or to the container or object that holds it."""
         key = change.path.key
         if (found := self.writes.get(key)) is None and change.path.is_item and change.then is MISSING:
-            added = (one for other, one in self.writes.items() if other[:-1] == key[:-1] and one.is_first_use)
+            added = (
+                write for other, write in self.writes.items() if other[:-1] == key[:-1] and write.is_first_use
+            )
             found = next(added, None)
         owners = (self.writes.get(key[:length]) for length in range(len(key) - 1, 0, -1))
-        return found or next((one for one in owners if one is not None and one.is_first_use), None)
+        return found or next((write for write in owners if write is not None and write.is_first_use), None)
 
     def note_refusal(self, error: Exception) -> bool:
         """Note which positional tensors the engine refused. False if none of them has changed."""
         inputs = set(map(id, self.call.args))
-        self.refused_inputs = [one for one in self.state.changes() if one.in_tensor and id(one.now) in inputs]
+        self.refused_inputs = [
+            change for change in self.state.changes() if change.in_tensor and id(change.now) in inputs
+        ]
         self.refusal = error.with_traceback(None) if self.refused_inputs else None
         return self.refusal is not None
 
     def forget_state(self) -> None:
         """From now on it is recomputed as the engine would, and still compared."""
-        self.state, self.writes, self.kept = State(self.site.watchlist, Depth.QUICK), {}, []
-        self.state.parts = []
+        self.state, self.writes, self.ctx_tensors = State(self.site.watchlist, Depth.QUICK), {}, []
+        self.is_short = False
         self.tape.decisions.clear()
+
+
+class Recomputations:
+    """Counts each site's backward passes, and ends the state of regions that backward is done with.
+
+    A region whose graph was only partly used by backward stays alive, and may keep itself alive through the state
+    that it holds. So it gives that state up, `SPENT_FOR` backward passes after the one that freed its graph.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._backward, self._backwards = -1, 0
+        self._spent: deque[tuple[int, weakref.ref[Region]]] = deque()
+
+    def count(self, region: Region) -> None:
+        if region.in_forward:
+            return
+        site, backward = region.site, autograd.backward_id()
+        if backward != site.last_backward or backward < 0:
+            site.last_backward, site.backwards = backward, site.backwards + 1
+        if not region.call.traits.forward_has_grad:
+            return
+        with self._lock:
+            if backward != self._backward:
+                self._backward, self._backwards = backward, self._backwards + 1
+                while self._spent and self._spent[0][0] + SPENT_FOR < self._backwards:
+                    if (old := self._spent.popleft()[1]()) is not None:
+                        old.forget_state()
+            if backward >= 0 and not autograd.keeps_graph():
+                self._spent.append((self._backwards, weakref.ref(region)))
 
 
 def record_output(recorder: Recorder, output: Any) -> None:
     """A forward without grad saves nothing, so its outputs stand for what it computed."""
-    if isinstance(output, tuple | list | dict):
-        for value in dict.values(output) if isinstance(output, dict) else output:
-            record_output(recorder, value)
-    elif isinstance(output, Tensor) and not output.is_inference():
-        recorder.add(output)
+    for value in leaves(output):
+        if isinstance(value, Tensor) and not value.is_inference():
+            recorder.add(value)
 
 
 def _widest(pairs: list[Fingerprint | None]) -> float:
     """The largest distance between a fingerprint at an even place and the next."""
     fetched = fingerprint.fetch(pairs)
     return max((gap.size for gap in map(fingerprint.gap, fetched[::2], fetched[1::2])), default=0.0)
-
-
-def _threads() -> tuple[int, int]:
-    return threading.get_ident(), torch.get_num_threads()
 
 
 def _strides(args: Sequence[Any]) -> list[tuple[int, ...]]:
@@ -342,12 +416,8 @@ def _memory(tensor: Tensor) -> tuple[int, int]:
     return storage_id(tensor), 0 if dense is None else int(dense.storage_offset())
 
 
-def _inputs(call: Call) -> list[Any]:
-    return [*call.args, *call.kwargs.values()]
-
-
 def _floats(args: Sequence[Any]) -> list[Tensor]:
-    return [one for one in args if isinstance(one, Tensor) and one.is_floating_point()]
+    return [arg for arg in args if isinstance(arg, Tensor) and arg.is_floating_point()]
 
 
 def _is_large(tensor: Tensor) -> bool:

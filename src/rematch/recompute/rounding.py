@@ -1,4 +1,4 @@
-"""How far a site's passes may differ by rounding. A site starts with none: its passes must have equal bits."""
+"""How far a site's passes may differ by rounding. A site starts with no tolerance: bits must be equal."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from rematch._torch import devices
 from rematch.recompute.fingerprint import Gap
 
 # The relative distance that another algorithm for the same product or sum can give, by the coarsest float in use.
-# It excuses nothing by itself: `diagnosis/sources.py` must also find an op that could be the cause.
+# A difference this small is accepted only if `diagnosis/sources.py` also finds an op that could cause it.
 _OF_A_KERNEL = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3}
 _OF_THE_COARSEST = 2e-2
-MARGIN = 8  # times the distance that was measured
+MARGIN = 8  # a site's tolerance is this many times the distance that was measured
 _LEAST_SHARE = 0.01
 
 
@@ -30,13 +30,13 @@ def is_float(dtype: torch.dtype) -> bool:
 
 @dataclass(frozen=True)
 class Rounding:
-    """What a site has earned, by showing a source of rounding and how far that reaches."""
+    """A site's tolerance, granted once a source of rounding has been found and its effect measured."""
 
     source: str  # the op, or whatever else rounds differently
     first: int = 0  # the saved tensors before this one lie upstream of the source, and must be equal
-    size: float = 0.0  # as in `Gap`
+    size: float = 0.0  # the largest `Gap.size` allowed; `depth` limits `Gap.depth`
     depth: float = 0.0
-    share: float = _LEAST_SHARE  # of a mask or of indices that follow the floats' last bits
+    share: float = _LEAST_SHARE  # the fraction of a mask or of indices that rounding may flip
 
     def allows(self, at: int, dtype: torch.dtype, gap: Gap) -> bool:
         if at < self.first:

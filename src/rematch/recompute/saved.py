@@ -25,7 +25,7 @@ _DROPPED = torch.empty(0, device="cpu")
 _form = attrgetter("shape", "dtype")
 
 
-class Saved(NamedTuple):
+class SavedInfo(NamedTuple):
     """One saved tensor, for a finding to describe."""
 
     form: Form
@@ -44,41 +44,40 @@ def form_text(shape: Any, dtype: torch.dtype) -> str:
 
 
 @dataclass(slots=True)
-class Saves:
-    """The form of every tensor that a pass saved, and fingerprints of all or of the witnesses. It holds none."""
+class PassRecord:
+    """The shape and dtype of each tensor that a pass saved, and fingerprints of some or all. It holds no tensor."""
 
     forms: list[Form] = field(default_factory=list)
-    nodes: list[int] = field(
-        default_factory=list
-    )  # counts backward nodes, so it is equal for one op's tensors
+    nodes: list[int] = field(default_factory=list)  # autograd's node count at each save; equal within an op
     prints: dict[int, Fingerprint] = field(default_factory=dict)
     early: dict[int, Fingerprint] = field(default_factory=dict)  # taken at the moment of saving
     overwritten: frozenset[int] = frozenset()
-    given: frozenset[int] = (
-        frozenset()
-    )  # weights and buffers that the pass only reads, so that nothing rounds them
-    details: dict[int, Saved] = field(default_factory=dict)
-    streams: set[Any] = field(default_factory=set)  # these two as in `Recorder`
+    # Saved weights and buffers that the pass only reads. Rounding cannot explain a difference in them.
+    given: frozenset[int] = frozenset()
+    details: dict[int, SavedInfo] = field(default_factory=dict)
+    streams: set[Any] = field(default_factory=set)  # this and `waits_for_device` come from the `Recorder`
     waits_for_device: bool = False
+    is_identical: bool = False  # all fingerprints were compared on the CPU, and equal the forward's
+    is_read_later: bool = False  # some fingerprints are still on an accelerator
     is_routine: bool = False  # the site has built a graph of this shape before
-    is_partial: bool = False  # it left the site's routine, so a branch may have no witness
+    is_partial: bool = False  # witnesses were chosen after tensors were dropped, so a branch may have none
 
     def __len__(self) -> int:
         return len(self.forms)
 
-    def __getitem__(self, at: int) -> Saved:
-        return self.details.get(at) or Saved(self.forms[at], _NOWHERE, False, "", False, None)
+    def __getitem__(self, at: int) -> SavedInfo:
+        return self.details.get(at) or SavedInfo(self.forms[at], _NOWHERE, False, "", False, None)
 
-    def each(self) -> list[Saved]:
+    def each(self) -> list[SavedInfo]:
         return [self[at] for at in range(len(self))]
 
 
 class Recorder:
-    """Holds a pass's saved tensors until the pass ends, which is how backward will find them.
+    """Holds a pass's saved tensors until the pass ends, to fingerprint the values that backward will read.
 
     `in_full` fingerprints and describes them all. `located` also notes the line of each. Those for which
     `is_early` holds are also fingerprinted as they are saved, to show whether something writes them afterwards.
-    For as long as the pass follows `routine`, only that one's witnesses are held.
+    While the pass builds the site's usual graph, `routine`, only the witnesses are held and the rest are dropped.
     """
 
     def __init__(
@@ -87,23 +86,22 @@ class Recorder:
         located: bool = False,
         is_early: Callable[[int, Tensor], bool] | None = None,
         routine: Routine | None = None,
+        tensors: list[Tensor] | None = None,
     ) -> None:
         self.routine = routine
         self.dropped: dict[int, Form] = {}
         self.in_full, self.located, self.is_early = in_full, located, is_early
-        self.tensors: list[Tensor] = []
+        self.tensors = tensors or []
         self.nodes: list[int] = []
         self.versions: list[int] = []
         self.stacks: list[frames.Stack] = []
         self.early: dict[int, Fingerprint | None] = {}
         self.fault: Exception | None = None
-        self.streams: set[Any] = set()  # an accelerator's, on which ops have saved these tensors
-        self.waits_for_device = (
-            False  # for a pass that uses side streams, and saves nothing that would tell which
-        )
+        self.streams: set[Any] = set()  # the accelerator streams on which ops saved these tensors
+        self.waits_for_device = False  # the pass uses unknown side streams, so wait for the whole device
 
     def try_add(self, tensor: Tensor) -> None:
-        """For use inside the user's op, from which an exception would seem to come."""
+        """Like `add`, but raise any error when the pass ends. Raised here, it would seem to come from the user's op."""
         try:
             self.add(tensor)
         except Exception as error:
@@ -134,14 +132,14 @@ class Recorder:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it needs nothing from the moment of saving, so that a recomputation may just fill `tensors`."""
+        """Whether a recomputation may skip `add` and just set `tensors`, as nothing is noted at each save."""
         return not (self.in_full or self.located or self.is_early)
 
     def unwritten(self) -> list[Tensor]:
         return [
-            one
-            for one, version in zip(self.tensors, self.versions, strict=True)
-            if internals.version(one) == version
+            tensor
+            for tensor, version in zip(self.tensors, self.versions, strict=True)
+            if internals.version(tensor) == version
         ]
 
     def clear(self) -> None:
@@ -149,8 +147,8 @@ class Recorder:
 
     def of_forward(
         self, witnesses: Witnesses | None, rewritten: Container[int], paths: Mapping[int, Path]
-    ) -> Saves:
-        """`rewritten` has the ids of tensors written without a new version, perhaps after they were saved."""
+    ) -> PassRecord:
+        """Build the forward's record. Tensors with an id in `rewritten` were written unversioned, and are skipped."""
         with Unobserved(), without_autocast():
             saves, tensors = self._saves(paths), self.tensors
             saves.streams, saves.waits_for_device = self.streams, self.waits_for_device
@@ -180,7 +178,18 @@ class Recorder:
                     self._take(saves, dict.fromkeys(filter(is_usable, ends)))
         return saves
 
-    def of_recomputation(self, forward: Saves | None) -> Saves:
+    def of_routine_forward(self) -> PassRecord | None:
+        """A cheaper `of_forward`. None if the forward departed from `routine` or overwrote a saved tensor."""
+        if self.routine is None or len(self.nodes) != len(self.routine.offsets):
+            return None
+        with Unobserved(), without_autocast():
+            if (saves := self._saves({})).overwritten:
+                return None
+            self._take(saves, dict.fromkeys(self.routine.witnesses))
+        saves.streams, saves.is_routine, self.tensors = self.streams, True, []
+        return saves
+
+    def of_recomputation(self, forward: PassRecord | None) -> PassRecord:
         """Fingerprint what `forward` has a fingerprint of, or everything."""
         with Unobserved(), without_autocast():
             saves = self._saves({})
@@ -190,58 +199,67 @@ class Recorder:
             self._take(saves, dict.fromkeys(range(len(saves))) if forward is None else forward.prints)
             if saves.early:
                 self._take(saves, {at: saves.early[at] for at in saves.overwritten & saves.early.keys()})
+        saves.is_identical = forward is not None
+        for at, found in saves.prints.items():
+            saves.is_identical &= forward is not None and found is forward.prints.get(at)
+            saves.is_read_later |= not found.sample.is_cpu
         return saves
 
-    def _saves(self, paths: Mapping[int, Path]) -> Saves:
+    def _saves(self, paths: Mapping[int, Path]) -> PassRecord:
         if self.fault is not None:
             raise self.fault
         tensors = self.tensors
         try:
             forms = list(map(_form, tensors))
         except RuntimeError:  # A nested tensor has no shape.
-            forms = [((), one.dtype) if one.is_nested else _form(one) for one in tensors]
+            forms = [((), tensor.dtype) if tensor.is_nested else _form(tensor) for tensor in tensors]
         if "deepspeed" in sys.modules:
             forms = [
-                (internals.gathered_shape(one), form[1]) if form[0] == (0,) else form
-                for one, form in zip(tensors, forms, strict=True)
+                (internals.gathered_shape(tensor), form[1]) if form[0] == (0,) else form
+                for tensor, form in zip(tensors, forms, strict=True)
             ]
         for at, form in self.dropped.items():
             forms[at] = form
-        saves = Saves(forms, self.nodes[:])
+        saves = PassRecord(forms, self.nodes[:])
         if self.versions and (versions := list(map(internals.version, tensors))) != self.versions:
             saves.overwritten = frozenset(at for at, now in enumerate(versions) if now != self.versions[at])
         if self.early:
-            saves.early = {at: one for at, one in self.early.items() if one is not None}
+            saves.early = {at: found for at, found in self.early.items() if found is not None}
         for at, tensor in enumerate(tensors if self.in_full or self.located else ()):
             node = None if at in saves.overwritten else tensor.grad_fn
             stack = self.stacks[at] if self.located else _NOWHERE
             path = paths.get(id(_whole(tensor)))
             is_result = node is not None and node_number(node) == self.nodes[at] - 1
             made_by = "" if node is None else node_name(node)
-            saves.details[at] = Saved(forms[at], stack, tensor.requires_grad, made_by, is_result, path)
+            saves.details[at] = SavedInfo(forms[at], stack, tensor.requires_grad, made_by, is_result, path)
         return saves
 
-    def _take(self, saves: Saves, wanted: Mapping[int, Fingerprint | None]) -> None:
-        """Of a weight that is a mere witness, only a sample is read."""
-        keys, distinct = {}, {}  # Several ops often save one tensor.
+    def _take(self, saves: PassRecord, wanted: Mapping[int, Fingerprint | None]) -> None:
+        """Fingerprint the `wanted` tensors into `saves`. Unless `in_full`, a weight is only sampled, to save time."""
+        keys, distinct, tensors = {}, {}, self.tensors  # Several ops often save one tensor.
         for at, like in wanted.items():
-            if at < len(self.tensors) and not distributed.is_being_written(tensor := self.tensors[at]):
-                keys[at] = key = (id(tensor), id(like))
-                distinct[key] = (tensor, like, like is None and not self.in_full and _is_weight(tensor))
-        self._follow_streams([tensor for tensor, _, _ in distinct.values()])
-        taken = dict(zip(distinct, fingerprint.take_all(distinct.values()), strict=True))
-        saves.prints.update({at: found for at, key in keys.items() if (found := taken[key]) is not None})
-
-    def _follow_streams(self, tensors: list[Tensor]) -> None:
-        """A branch on a side stream may be joined only after the region, and must not be read half written."""
+            if at < len(tensors) and not (
+                distributed.in_flight and distributed.is_being_written(tensors[at])
+            ):
+                keys[at] = key = (id(tensors[at]), id(like))
+                distinct[key] = (
+                    tensors[at],
+                    like,
+                    like is None and not self.in_full and _is_weight(tensors[at]),
+                )
+        # A branch on a side stream may be joined only after the region, and must not be read half written.
         if self.waits_for_device:
             devices.wait()
         elif self.streams:
-            devices.follow(self.streams, tensors)
+            devices.follow(self.streams, [tensor for tensor, _, _ in distinct.values()])
+        taken = dict(zip(distinct, fingerprint.take_all(distinct.values()), strict=True))
+        for at, key in keys.items():
+            if (found := taken[key]) is not None:
+                saves.prints[at] = found
 
 
 def may_be_unfilled(_: int, tensor: Tensor) -> bool:
-    """An op may save a tensor without grad, and only then fill it."""
+    """Whether an op may have saved this tensor before writing its values, as it can with one that has no grad."""
     return not (tensor.requires_grad or _is_weight(tensor))
 
 
@@ -250,4 +268,4 @@ def _whole(tensor: Tensor) -> Tensor:
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    return isinstance(_whole(tensor), torch.nn.Parameter)
+    return isinstance(tensor, torch.nn.Parameter) or isinstance(internals.base(tensor), torch.nn.Parameter)

@@ -33,7 +33,7 @@ class Witnesses:
 
     def __init__(self) -> None:
         self._chosen: dict[int, list[int]] = {}
-        self.has_zeros = False  # as a gate or an adapter has at first, so the choice is worth making again
+        self.has_zeros = False  # a saved tensor is all zero, as in a new gate or adapter: choose again later
         # False where every call is compared in full, so that a new choice would only cost a wait.
         self.are_used = True
         self.routine: Routine | None = None
@@ -74,7 +74,7 @@ class Witnesses:
         return self._scratch.get(types_of(forms), ()) if self._scratch else ()
 
     def learn_scratch(self, forms: Sequence[Form], found: set[int]) -> bool:
-        """Return whether any of these is new."""
+        """Note the saved tensors at the indices in `found` as scratch. Return whether any is new."""
         if found <= self._scratch.get(types_of(forms), set()):
             return False
         self._scratch.setdefault(types_of(forms), set()).update(found)

@@ -79,7 +79,11 @@ def undo(changes: Sequence[Change], boxes: Sequence[Box] = ()) -> None:
 
 
 def _protect(boxes: Sequence[Box], changes: Sequence[Change]) -> None:
-    rewritten = {storage_id(one.now): one.now for one in changes if one.in_tensor and one.restore is not None}
+    rewritten = {
+        storage_id(change.now): change.now
+        for change in changes
+        if change.in_tensor and change.restore is not None
+    }
     for box in boxes if rewritten else ():
         if (live := rewritten.get(storage_id(box[0]))) is not None:
             # Autograd keeps a weight itself, not its `.data`: without checkpointing, backward sees the swap.
@@ -128,4 +132,6 @@ def undo_after_backward(changes: Sequence[Change]) -> None:
         if len(_by_backward) > _MOST_OPEN:
             del _by_backward[min(_by_backward)]
     if is_first:
-        autograd.when_backward_ends(lambda: [one.undo() for one in _by_backward.pop(backward, [])[::-1]])
+        autograd.when_backward_ends(
+            lambda: [postponed.undo() for postponed in _by_backward.pop(backward, [])[::-1]]
+        )

@@ -10,8 +10,7 @@ from html import escape
 from rematch.report import text
 from rematch.report.finding import Finding, Location, Row, remarks
 from rematch.report.page import page
-from rematch.report.savings import SiteSavings
-from rematch.report.summary import Report, summary_lines
+from rematch.report.summary import Report, SiteSavings, summary_lines
 
 _AROUND = 2
 _STYLE = """
@@ -43,10 +42,10 @@ def _sites(sites: list[SiteSavings]) -> str:
         return ""
     titles = ("Site", "Line", "Calls", "Dropped", "Kept", "Peak of a recomputation", "Time")
     body = ""
-    for one in sites:
-        sizes = map(text.size, (one.dropped_bytes, one.kept_bytes, one.peak_bytes))
-        where = f"{text.file_name(one.file)}:{one.line}" if one.file else ""
-        cells = (one.name, where, str(one.calls), *sizes, text.duration(one.seconds))
+    for site in sites:
+        sizes = map(text.size, (site.dropped_bytes, site.kept_bytes, site.peak_bytes))
+        where = f"{text.file_name(site.file)}:{site.line}" if site.file else ""
+        cells = (site.name, where, str(site.calls), *sizes, text.duration(site.seconds))
         body += f"<tr>{''.join(f'<td>{escape(cell)}</td>' for cell in cells)}</tr>"
     head = "".join(f"<th>{title}</th>" for title in titles)
     table = f'<table class="sites"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'

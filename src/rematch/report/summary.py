@@ -2,14 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rematch.report.finding import Cause, Finding, Location, Row, at, render_finding
-from rematch.report.savings import SiteSavings, totals
-from rematch.report.text import count, plain
+from rematch.report.text import count, duration, plain, size
 
 SCHEMA = 1
+
+
+@dataclass
+class SiteSavings:
+    """One site's calls in one backward pass: the one in which checkpointing dropped the most."""
+
+    name: str
+    file: str
+    line: int
+    calls: int = 0
+    dropped_bytes: int = 0  # saved for backward, and not held until then
+    kept_bytes: int = 0  # held all the same: inputs, kept results, and what something else holds
+    peak_bytes: int = 0  # the most activations that one recomputation holds
+    seconds: float = 0.0  # of recomputing
+
+
+def totals(sites: Sequence[SiteSavings]) -> str:
+    dropped, kept = sum(site.dropped_bytes for site in sites), sum(site.kept_bytes for site in sites)
+    peak, seconds = max(site.peak_bytes for site in sites), sum(site.seconds for site in sites)
+    return (
+        f"in one backward pass, checkpointing dropped {size(dropped)} and kept {size(kept)}; "
+        f"recomputing held up to {size(peak)} and took {duration(seconds)}"
+    )
 
 
 @dataclass
@@ -42,7 +65,7 @@ def coverage(report: Report) -> str:
     steps = f" in {count(report.steps, 'optimizer step')}" if report.steps else ""
     uncovered = [finding for finding in report.findings if finding.cause == Cause.UNCOVERED]
     if uncovered:
-        gaps = "could not check " + ", ".join(f"`{one.subject}`{at(one)}" for one in uncovered[:3])
+        gaps = "could not check " + ", ".join(f"`{note.subject}`{at(note)}" for note in uncovered[:3])
         gaps += f" and {len(uncovered) - 3} more" * (len(uncovered) > 3)
     else:
         gaps = f"skipped {count(report.regions_skipped, 'region')} that a compiler or a tracer took"
@@ -71,5 +94,5 @@ def load_report(data: dict[str, Any]) -> Report:
     for finding, found in zip(findings, data["findings"], strict=True):
         finding.locations = [Location(**place) for place in found["locations"]]
         finding._rows = [Row(**row) for row in found["_rows"]]
-    sites = [SiteSavings(**site) for site in data.get("sites", ())]
+    sites = [SiteSavings(**site) for site in data["sites"]]
     return Report(**{**data, "findings": findings, "sites": sites})

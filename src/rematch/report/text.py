@@ -47,12 +47,13 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def unit(count: float) -> tuple[str, int]:
+    units = (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
+    return next((found for found in units if count >= found[1]), ("B", 1))
+
+
 def size(count: float) -> str:
-    name, scale = next(
-        unit
-        for unit in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10), ("B", 1))
-        if count >= unit[1] or unit[1] == 1
-    )
+    name, scale = unit(count)
     return f"{count / scale:,.{int(scale > 1)}f} {name}"
 
 

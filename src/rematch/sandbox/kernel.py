@@ -119,7 +119,7 @@ class Listener:
             raise OSError(errno.ENOSYS, "this needs Linux 5.9 on x86-64 or AArch64")
         column, architecture, seccomp = _MACHINES[system.machine]
         self._calls = {
-            each[column]: (name, kinds) for name, *each, kinds in _CALLS if each[column] is not None
+            item[column]: (name, kinds) for name, *item, kinds in _CALLS if item[column] is not None
         }
         steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, architecture), (_RETURN, 0, 0, _ERRNO | errno.ENOSYS)]
         steps.append((_LOAD, 0, 0, 0))

@@ -38,7 +38,7 @@ class _Function:
         try:
             result = self.wrapper(self.stock, *args, **options)
         except OSError as error:
-            paths = [each for each in args[:2] if isinstance(each, str | bytes | os.PathLike)]
+            paths = [arg for arg in args[:2] if isinstance(arg, str | bytes | os.PathLike)]
             if paths and error.errno:  # as the script spelled them
                 error.filename = os.fspath(paths[0])
                 if self.stock.__name__ in ("rename", "replace", "link", "symlink"):
@@ -68,7 +68,7 @@ class Redirect:
         }
         for name in "open", "truncate", "mkdir", "symlink", "link", "listdir", "scandir", "chdir":
             wrappers[name] = getattr(self, f"_{name}")
-        new = [_Function(getattr(os, name), each) for name, each in wrappers.items() if hasattr(os, name)]
+        new = [_Function(getattr(os, name), item) for name, item in wrappers.items() if hasattr(os, name)]
         for function in new:  # `shutil` asks these sets what a function can do.
             for kind in "dir_fd", "fd", "follow_symlinks", "effective_ids":
                 if function.stock in (able := getattr(os, f"supports_{kind}")):
@@ -292,7 +292,7 @@ def _replace_everywhere(functions: list[_Function]) -> None:
         for name, module in list(sys.modules.items())
         if inspect.ismodule(module) and not name.startswith("rematch.sandbox")
     ]
-    classes = {id(each): each for module in modules for each in vars(module).values() if type(each) is type}
+    classes = {id(kind): kind for module in modules for kind in vars(module).values() if type(kind) is type}
     for owner in *modules, *classes.values():
         for name, value in list(vars(owner).items()):
             if function := new.get(id(value.__func__ if type(value) is staticmethod else value)):

@@ -1,4 +1,4 @@
-"""All kinds of state for one call, captured together. A new kind joins the list in `State.__init__`."""
+"""All kinds of state for one call, captured together. A new kind joins `State.capture` or `State.add`."""
 
 from __future__ import annotations
 
@@ -8,46 +8,35 @@ from typing import Any
 
 from torch import Tensor
 
+from rematch._torch.settings import read_settings
 from rematch._torch.tensors import follow
-from rematch._torch.threadstate import DispatchKeys, Unobserved
-from rematch.state.change import ATOMS, MISSING, Change, Path, Root, Snapshot
-from rematch.state.kinds import patches, streams, values
-from rematch.state.kinds.autocast import Autocast
+from rematch._torch.threadstate import DispatchKeys, Unobserved, dispatch_keys
+from rematch.state.change import ATOMS, MISSING, Change, Path, Root, Scoped, Snapshot
+from rematch.state.kinds import ambient, streams, values
+from rematch.state.kinds.ambient import Dispatch, Modes, Settings
 from rematch.state.kinds.context import ContextVariables, ThreadLocals
-from rematch.state.kinds.dispatch import Dispatch
-from rematch.state.kinds.modes import Modes
 from rematch.state.kinds.references import Detached, References
-from rematch.state.kinds.settings import Settings
 from rematch.state.kinds.tensors import Inputs, TensorIndex, Tensors
 from rematch.state.search import bounds
+from rematch.state.search.arguments import ArgumentWalk
 from rematch.state.search.cache import Search, search
-from rematch.state.search.handed import Handed
-from rematch.state.search.names import Names
-from rematch.state.search.walk import Sighting
+from rematch.state.search.code import Names
+from rematch.state.search.reach import Reach
+from rematch.state.search.walk import Feature
 from rematch.state.watchlist import Depth, Watchlist
 
-# Leaving the stack of `restore` resets these, or nothing can: they have no present to put back.
-_SCOPED = (Autocast, Dispatch, Modes, ContextVariables, Inputs)
-_AMBIENT = 3  # the parts that every state starts with
 _LEAVES = ATOMS | {type(MISSING), streams.Position, DispatchKeys}
 
 
 class State:
-    """What one call's places held when its forward began, or when the forward first came to them.
+    """What one call's places held when its forward began, or when the forward first reached them.
 
     It holds no activation and no copy beyond the budget of `kinds/copies.py`. Taking it changes nothing.
     """
 
-    def __init__(
-        self,
-        watchlist: Watchlist,
-        depth: Depth,
-        own_streams: Sequence[streams.Stream] = (),
-        watches_device: bool = True,
-    ) -> None:
-        """Capture what surrounds every call. `add` captures what a search has found."""
-        self.watchlist, self.depth, self.sighted = watchlist, depth, Sighting.NOTHING
-        self.search: Search | None = None  # kept if it holds large tensors, which it may have to let go of
+    def __init__(self, watchlist: Watchlist, depth: Depth) -> None:
+        self.watchlist, self.depth, self.features = watchlist, depth, Feature.NOTHING
+        self.search: Search | None = None  # kept to release its large tensors if the program replaces them
         self.names: list[Names] = []
         self.modules: list[set[int]] = []
         self.indexes: list[TensorIndex] = []
@@ -56,29 +45,76 @@ class State:
         self.variables: dict[str, Path] = {}
         self._rarely_watched: list[Snapshot] = []
         self._streams = streams.Streams([])
-        self.parts: list[Snapshot] = [Dispatch(), Settings(), Modes(watches_device)]
-        self._context: ContextVariables | None = ContextVariables()
+        self._ambient: list[Snapshot] = []  # dispatch keys, settings and modes
+        self._context: ContextVariables | None = None  # joins `parts` once `add` has a reason to compare it
+        self.parts: list[Snapshot] = []  # all other kinds
+
+    @classmethod
+    def capture(
+        cls,
+        found: Search,
+        watchlist: Watchlist,
+        depth: Depth,
+        own_streams: Sequence[streams.Stream],
+        engine_sets_device: bool,
+        engine_sets_autocast: bool,
+    ) -> State:
+        """Take the snapshot. Call this inside `Unobserved`, which hides rematch's ops from the program's modes."""
+        state = cls(watchlist, depth)
+        state._ambient = [Dispatch(dispatch_keys()), Settings(read_settings()), Modes(not engine_sets_device)]
+        state._context = ContextVariables()
         if values.REGISTERED:
-            self.parts.append(values.Values(values.REGISTERED))
+            state.parts.append(values.Values(values.REGISTERED))
         sources = [*own_streams, *watchlist.streams, *streams.trackers()]
         if depth:
-            self._add_rarely_watched(patches.functional())
-            # With no other thread about, a global stream that moves during the forward was drawn from by it.
+            state._add_rarely_watched(ambient.functional())
+            # Watch global random streams only if no other thread exists: then any draw is the forward's.
             sources += streams.global_streams() if threading.active_count() == 1 else []
-        self._add_streams(sources)
+        state._add_streams(sources)
+        if not engine_sets_autocast:
+            state.parts.append(ambient.Autocast())
+        state.add(found)
+        return state
 
-    def watch_autocast(self) -> None:
-        self.parts.append(Autocast())
+    @classmethod
+    def of_guards(
+        cls,
+        watchlist: Watchlist,
+        reach: Reach,
+        features: Feature,
+        switches: tuple[Any, Any],
+        guards: list[Snapshot],
+    ) -> State:
+        """The state of a call that began on the short path, where no mode was active."""
+        state = cls(watchlist, Depth.QUICK)
+        state._ambient = [Dispatch(switches[0]), Settings(switches[1]), Modes(False, are_empty=True)]
+        state.parts, state.names, state.modules, state.features = (
+            guards[:],
+            [reach.names],
+            [reach.modules],
+            features,
+        )
+        state.indexes = [guard.index for guard in guards if isinstance(guard, Tensors)]
+        return state
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this state has only references and tensors, which the short path's guards can watch."""
+        has_more = self.depth or self.consumables or self.scripts or self.variables
+        return not has_more and all(isinstance(part, References | Tensors | Inputs) for part in self.parts)
+
+    def lasting_parts(self) -> list[Snapshot]:
+        return [part for part in (*self._ambient, *self.parts) if not isinstance(part, Scoped)]
 
     def add(self, found: Search) -> None:
-        """Call it inside `Unobserved`."""
-        handed, reach, _ = found
-        handed.close()
+        """Capture the places that a search found. Call this inside `Unobserved`."""
+        arguments, reach, _ = found
+        arguments.close()
         self.names.append(reach.names)
         self.modules.append(reach.modules)
-        for walk in (reach, handed):
-            if walk.sighted:
-                self.sighted |= walk.sighted
+        for walk in (reach, arguments):
+            if walk.features:
+                self.features |= walk.features
             if walk.references.is_needed():
                 self.parts.append(walk.references)
             if walk.tensors.all:
@@ -91,26 +127,26 @@ class State:
             self._add_streams(walk.streams)
             self.consumables += walk.consumables
             self.scripts += walk.scripts
-        if handed.locals:
-            self.parts.append(ThreadLocals(handed.locals))
-        if handed.inputs:
-            self.parts.append(Inputs(handed.inputs))
+        if arguments.locals:
+            self.parts.append(ThreadLocals(arguments.locals))
+        if arguments.inputs:
+            self.parts.append(Inputs(arguments.inputs))
         if self.depth:
             self._add_rarely_watched(reach.definitions)
-        self.variables |= handed.variables
+        self.variables |= arguments.variables
         # Libraries keep many context variables of their own, so a quick snapshot needs a reason to compare them.
         if self._context is not None and (self.depth or self.variables or self.watchlist.needed):
-            self.parts.insert(_AMBIENT, self._context)
+            self.parts.insert(0, self._context)
             self._context = None
 
     def add_behind(self, found: Iterable[tuple[Any, Path]], is_deep: bool = True) -> None:
-        """Capture what lies behind values that the first search did not come to."""
-        handed = Handed()
+        """Capture the state reachable from values that the first search missed."""
+        arguments = ArgumentWalk()
         with Unobserved():
             for value, path in found:
-                handed.push(value, path)
-            handed.finish()
-            self.add(search(handed, bool(self.depth), is_deep, next(iter(self.names), None)))
+                arguments.push(value, path)
+            arguments.finish()
+            self.add(search(arguments, bool(self.depth), is_deep, next(iter(self.names), None)))
 
     def _add_rarely_watched(self, part: Snapshot) -> None:
         self._rarely_watched.append(part)
@@ -119,39 +155,35 @@ class State:
     def _add_streams(self, sources: list[streams.Stream]) -> None:
         if sources:
             self.parts += [self._streams] * (self._streams not in self.parts)
-            self._streams.add([one for one in sources if id(one.source) not in bounds.excluded])
+            self._streams.add([stream for stream in sources if id(stream.source) not in bounds.excluded])
 
     def end_forward(self) -> None:
         """From now on, watch only the random streams that the forward drew from."""
         if self._streams.positions:
             with Unobserved():
                 self._streams.keep_drawn()
-            known = [one.source for one in self.watchlist.streams]
-            drawn = [one for one, _ in self._streams.positions if streams.is_global(one.source)]
-            self.watchlist.streams += [one for one in drawn if one.source not in known]
+            known = [stream.source for stream in self.watchlist.streams]
+            drawn = [stream for stream, _ in self._streams.positions if streams.is_global(stream.source)]
+            self.watchlist.streams += [stream for stream in drawn if stream.source not in known]
 
-    def changes(self, ambient: bool = True) -> list[Change]:
-        """Without `ambient`, dispatch keys, settings and modes are not looked at."""
-        return self.since(self.parts if ambient else self.parts[_AMBIENT:])
+    def changes(self, with_ambient: bool = True) -> list[Change]:
+        """Unless `with_ambient`, dispatch keys, settings and modes are not looked at."""
+        return self.since(self._ambient + self.parts if with_ambient else self.parts)
 
     def survey(self, wanted: Container[int] = ()) -> tuple[list[Change], list[Snapshot]]:
-        """How the present differs, and snapshots from which the present can be put back.
+        """Return the changes since the capture, and snapshots that can restore the current state after a pass.
 
-        A part that has not changed serves as its own present. `wanted` is for `Tensors.again`.
+        An unchanged part is reused as its own current snapshot. `wanted` is for `Tensors.again`.
         """
         with Unobserved():
-            found = [(part, changes) for part in self.parts if (changes := part.changes())]
-            if not found:
-                return [], [part for part in self.parts if type(part) not in _SCOPED]
+            found = [(part, changes) for part in self._ambient + self.parts if (changes := part.changes())]
             fresh = {
-                id(part): part.again(wanted) if isinstance(part, Tensors) else part.again()
-                for part, _ in found
+                part: part.again(wanted) if isinstance(part, Tensors) else part.again() for part, _ in found
             }
-        present = [fresh.get(id(part), part) for part in self.parts if type(part) not in _SCOPED]
-        return self._told(found), [part for part in present if part is not None]
+        return self._told(found), [fresh.get(part, part) for part in self.lasting_parts()]
 
     def present_behind(self, changes: Sequence[Change]) -> list[Snapshot]:
-        """Snapshots of the objects that have taken the place of those that the forward found."""
+        """Snapshot the objects that have replaced the forward's, so that a pass's writes to them can be undone."""
         new = []
         for change in changes:
             if change.is_container:
@@ -165,9 +197,9 @@ class State:
         if not new:
             return []
         beyond = State(self.watchlist, Depth.QUICK)
-        beyond.parts, beyond.names, beyond._context = [], self.names[:1], None
+        beyond.names = self.names[:1]
         beyond.add_behind(new)
-        return [part for part in beyond.parts if type(part) not in _SCOPED]
+        return beyond.lasting_parts()
 
     def since(self, present: list[Snapshot]) -> list[Change]:
         with Unobserved():
@@ -175,7 +207,10 @@ class State:
         return self._told(found) if found else []
 
     def _told(self, found: list[tuple[Snapshot, list[Change]]]) -> list[Change]:
-        """Each changed place once, without a training engine's own. The watchlist learns of hidden ones."""
+        """List each changed place once, except attributes that only a training engine uses.
+
+        Changes that a quick snapshot would miss are noted on the watchlist, so that later calls look for them.
+        """
         told: dict[Any, Change] = {}
         for part, changes in found:
             for change in changes:
@@ -189,29 +224,31 @@ class State:
 
     def _is_engines(self, path: Path) -> bool:
         name = path.pattern[2]
-        return name in self.watchlist.engine_names and not any(name in one.mentioned for one in self.names)
+        return name in self.watchlist.engine_names and not any(
+            name in names.mentioned for names in self.names
+        )
 
     def is_output(self, path: Path) -> bool:
         """Whether the region's code writes this place and never reads it."""
         name = (path.parent or path).step if path.is_item else path.step
-        return any(one.is_output(path) for one in self.names) and not any(
-            name in one.read for one in self.names
+        return any(names.is_output(path) for names in self.names) and not any(
+            name in names.read for names in self.names
         )
 
     def reads(self, name: object) -> bool:
         return any(name in names.read for names in self.names)
 
     def assigns(self, name: object) -> bool:
-        return any(name in one.assigned for one in self.names)
+        return any(name in names.assigned for names in self.names)
 
     def mentions(self, name: object) -> bool:
-        return any(name in one.mentioned or name in one.read for one in self.names)
+        return any(name in names.mentioned or name in names.read for names in self.names)
 
     def activations(self) -> list[Tensor]:
         """The tensors with a graph that the function can read, other than its positional inputs."""
         held = (v for part in self.parts if type(part) is References for v in part.values + part.cell_values)
         found = [follow(value.original) for value in held if type(value) is Detached] + self.tensors()
-        return [one for one in found if one is not None and one.grad_fn is not None]
+        return [tensor for tensor in found if tensor is not None and tensor.grad_fn is not None]
 
     def tensors(self) -> list[Tensor]:
         return [tensor for index in self.indexes for tensor in index.all]

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import abc
 import enum
+import inspect
 import math
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from types import BuiltinMethodType, MethodType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -91,6 +93,27 @@ class Path:
     def seen_as(self, aspect: Aspect) -> Path:
         return Path(self.root, self.step, aspect, self.parent, self.is_item)
 
+    def unbound(self) -> Path:
+        """The same path with its argument's name in place of the function, which it then no longer keeps alive."""
+        step = (
+            (self.start_name, self.step[1]) if self.parent is None and type(self.step) is tuple else self.step
+        )
+        return Path(self.root, step, self.aspect, self.parent and self.parent.unbound(), self.is_item)
+
+    @property
+    def start_name(self) -> str:
+        """The name of the variable or the argument at which the path starts."""
+        step = self.chain()[0].step
+        if type(step) is not tuple or type(step[0]) is str:
+            return str(step[0] if type(step) is tuple else step)
+        function, index = step
+        try:
+            found = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+            names = [p.name for p in found.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        except (TypeError, ValueError):
+            names = []
+        return names[index] if index < len(names) else f"args[{index}]"
+
     def chain(self) -> list[Path]:
         chain = [self]
         while chain[-1].parent is not None:
@@ -169,20 +192,35 @@ class Change:
     now: Any
     restore: Callable[[ExitStack], object] | None
     place: Hashable = None  # equal for one place, also where two paths lead to it
-    peek: Callable[[], Any] = _nothing  # gives something else once the place is written again
+    peek: Callable[[], Any] = _nothing  # its result changes when the place is written again
     is_container: bool = False  # `then` and `now` list what one container holds
     in_tensor: bool = False  # `now` is a tensor, whose contents or storage changed
-    unannounced: bool = False  # nothing but a look at the contents would have shown it
+    unannounced: bool = False  # the tensor was written without a new version
+
+    def now_is(self, value: Any) -> bool:
+        """For a container, `value` lists its items."""
+        if self.is_container and isinstance(value, list):
+            return len(self.now) == len(value) and all(map(same, self.now, value))
+        return same(self.now, value)
 
 
-class Snapshot(Protocol):
-    """One kind of state, as it was at one moment."""
+class Snapshot(abc.ABC):
+    """One kind of state, as it was at one moment. Taking a snapshot changes nothing."""
 
+    @abc.abstractmethod
     def changes(self) -> list[Change]:
         """How the present differs. The usual answer is "not at all", and it must come fast."""
 
-    def again(self) -> Snapshot | None:
-        """The same places as they are now, or None if leaving the stack of `restore` resets them."""
+    @abc.abstractmethod
+    def again(self) -> Snapshot:
+        """The same places as they are now, from which the present can be put back after a pass."""
+
+
+class Scoped(Snapshot):
+    """State that is restored for the length of a `with` block, or not at all. It has no present to put back."""
+
+    def again(self) -> Snapshot:
+        return self
 
 
 def same(a: Any, b: Any) -> bool:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import enum
 import gc
-import sys
 import threading
 import types
 import weakref
@@ -18,7 +17,7 @@ from typing import Any
 
 from torch import nn
 
-from rematch._support import signals
+from rematch._support import signals, tracing
 from rematch._support.origin import Origin, of_file
 from rematch._torch import autograd, compiler
 from rematch._torch.modules import CALL_CODE, CHILDREN, children
@@ -107,38 +106,25 @@ _thread = _Thread()
 
 
 def start(observation: Observation) -> bool:
-    """False if a debugger or coverage tool has the tracer and a profiler the other hook."""
-    if _on_event not in (sys.gettrace(), sys.getprofile()):
-        if sys.gettrace() is None:
-            sys.settrace(_on_event)
-        elif sys.getprofile() is None:
-            sys.setprofile(_on_event)
-        else:
-            return False
-    _thread.observations.append(observation)
-    return True
+    """Start observing. Return False if other tools hold both Python's trace hook and its profile hook."""
+    if is_started := tracing.start(_on_event):
+        _thread.observations.append(observation)
+    return is_started
 
 
 def can_start() -> bool:
-    return not {sys.gettrace(), sys.getprofile()}.isdisjoint((None, _on_event))
+    return tracing.is_free(_on_event)
 
 
 def stop(observation: Observation) -> None:
     with contextlib.suppress(ValueError):
         _thread.observations.remove(observation)
     if not _thread.observations:
-        _unhook()
-
-
-def _unhook() -> None:
-    if sys.gettrace() is _on_event:
-        sys.settrace(None)
-    if sys.getprofile() is _on_event:
-        sys.setprofile(None)
+        tracing.stop(_on_event)
 
 
 def _on_event(frame: FrameType, event: str, result: Any) -> Any:
-    """As a tracer it hears of calls, and of the return of those frames for which it returns itself."""
+    """The trace or profile callback. As a tracer, it gets a frame's return only if it returned itself at the call."""
     if event != "call" and not (event == "return" and issubclass(type(result), nn.Module)):
         return None
     role = (_roles.get(id(frame.f_code)) or _learn_role(frame))[1]
@@ -153,7 +139,7 @@ def _on_event(frame: FrameType, event: str, result: Any) -> Any:
         except Exception as error:  # Raised from here, it would seem to come from the user's code.
             observation.fault = error
     if role is _Role.COMPILER:
-        _unhook()
+        tracing.stop(_on_event)
     if role is not _Role.MODULE_LOOKUP:
         return None
     frame.f_trace_lines = False
@@ -166,10 +152,8 @@ def _learn_role(frame: FrameType) -> tuple[CodeType, _Role]:
         _roles.clear()
     if compiler.is_compiler(code):
         role = _Role.COMPILER
-    elif str(frame.f_globals.get("__name__")).startswith(
-        "namedtuple_"
-    ):  # a constructor that Python generated
-        role = _Role.IGNORED
+    elif str(frame.f_globals.get("__name__")).startswith("namedtuple_"):
+        role = _Role.IGNORED  # Python generated this constructor, in a file called `<string>`.
     elif of_file(code.co_filename) is Origin.PLATFORM:
         is_method = (
             code.co_varnames[:1] == ("self",) and frame.f_globals.get("__package__") == "torch.nn.modules"
@@ -184,9 +168,9 @@ def _learn_role(frame: FrameType) -> tuple[CodeType, _Role]:
 
 def _is_small(module: nn.Module) -> bool:
     found = [module]
-    for one in found:
-        if one is not None:
-            found += children(one).values()
+    for part in found:
+        if part is not None:
+            found += children(part).values()
         if len(found) > bounds.MANY_MODULES // 4:
             return False
     return True
@@ -194,8 +178,10 @@ def _is_small(module: nn.Module) -> bool:
 
 def _is_aside(frame: FrameType | None) -> bool:
     """Whether this code runs for an import or for a signal, and so is no part of the region."""
-    functions = [getattr(one, "__func__", getattr(one, "func", one)) for one in signals.handlers()]
-    codes = {id(one.__code__) for one in functions if type(one) is types.FunctionType}
+    functions = [
+        getattr(handler, "__func__", getattr(handler, "func", handler)) for handler in signals.handlers()
+    ]
+    codes = {id(function.__code__) for function in functions if type(function) is types.FunctionType}
     while frame is not None:
         if id(frame.f_code) in codes or frame.f_code.co_filename.startswith("<frozen importlib"):
             return True
@@ -204,7 +190,7 @@ def _is_aside(frame: FrameType | None) -> bool:
 
 
 def _function_of(frame: FrameType) -> types.FunctionType:
-    """A frame does not tell its function. Only for a user's closure is it worth asking the collector."""
+    """A frame does not name its function. Find a user's closure through `gc`, which is slow; rebuild any other."""
     code = frame.f_code
     if code.co_freevars and of_file(code.co_filename) is Origin.USER:
         values = frame.f_locals

@@ -22,13 +22,11 @@ class Depth(enum.IntEnum):
 @dataclass(eq=False)
 class Watchlist:
     least_depth: Depth = Depth.QUICK
-    idle_modules: int = (
-        0  # set if it reaches far more modules than it runs; each is then captured as it starts
-    )
-    streams: list[Stream] = field(default_factory=list)  # global random streams that it draws from
-    functions: list[weakref.ref[Any]] = field(
-        default_factory=list
-    )  # they ran, though no search leads to them
+    # Nonzero if the site reaches far more modules than it runs. Each module is then captured as it starts.
+    idle_modules: int = 0
+    streams: list[Stream] = field(default_factory=list)  # global random streams that the site draws from
+    # Functions that a forward ran, though no search finds them.
+    functions: list[weakref.ref[Any]] = field(default_factory=list)
     engine_names: set[str] = field(default_factory=set)  # attributes that a training engine's code assigns
     unannounced: set[Label] = field(default_factory=set)  # tensors that are written without a new version
     needed: frozenset[Label] = frozenset()  # tensors that are worth a copy whatever their size

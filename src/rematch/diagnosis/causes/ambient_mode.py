@@ -9,13 +9,13 @@ from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.blame import Advice, Suspect
 from rematch.diagnosis.describe.evidence import Evidence, region_name
 from rematch.diagnosis.experiments import Lab
-from rematch.diagnosis.lead import Explanation
+from rematch.diagnosis.reporter import Explanation
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.region import Region
-from rematch.recompute.remedy import Conditions
+from rematch.recompute.site import Conditions
 from rematch.report.finding import Cause, Finding
 from rematch.state.change import Aspect
-from rematch.state.kinds.autocast import AUTOCAST
+from rematch.state.kinds.ambient import AUTOCAST
 
 
 def advise(suspect: Suspect, region: Region) -> Advice:

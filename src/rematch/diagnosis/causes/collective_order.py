@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rematch.diagnosis.describe import locate
-from rematch.diagnosis.describe.evidence import region_name, whereabouts
+from rematch.diagnosis.describe.evidence import place_of, region_name
 from rematch.diagnosis.experiments import Lab
 from rematch.recompute import frames, order
 from rematch.recompute.attempt import Attempt
@@ -28,7 +28,7 @@ def disputed(lab: Lab, failed: Attempt) -> Finding | None:
         "call backward on the same outputs in the same order on every rank, "
         "or issue the collective outside the checkpointed function",
         module=block,
-        locations=locate.locations([(locate.innermost(stack), "issued here")], whereabouts(region)),
+        locations=locate.locations([(locate.innermost(stack), "issued here")], place_of(region)),
         confirmed=True,
         gradients="wrong" if error is None else "raises",
         notes=[f"confirmed: {proof}"],

@@ -2,36 +2,34 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from types import FrameType
-from typing import Any
+from functools import partial
 
 from rematch._torch import compiler
 from rematch._torch.tensors import follow
+from rematch.diagnosis.causes import uncovered
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.evidence import Evidence, region_name
 from rematch.diagnosis.describe.naming import tensor_name
 from rematch.diagnosis.experiments import Lab
-from rematch.diagnosis.lead import Explanation
-from rematch.engines.base import Redrawn, Reread, Uncopied
+from rematch.diagnosis.reporter import Explanation, LazyFinding
+from rematch.engines.base import Redrawn, Reread, Unchecked, Uncopied
 from rematch.recompute import frames
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.fingerprint import Fingerprint, gap
 from rematch.recompute.frames import Line, Stack
-from rematch.recompute.saved import Saved, Saves
+from rematch.recompute.saved import PassRecord, SavedInfo
 from rematch.report.finding import Cause, Finding, Location
 
 _BUDGET = "activation_memory_budget"
 
 
 def other_graph(lab: Lab, failed: Attempt) -> Explanation | None:
-    def generated(saves: Saves) -> dict[int, tuple[Line, Saved]]:
+    def generated(saves: PassRecord) -> dict[int, tuple[Line, SavedInfo]]:
         return {
-            id(line.code): (line, one)
-            for one in saves.each()
-            for line in one.stack.lines
+            id(line.code): (line, saved)
+            for saved in saves.each()
+            for line in saved.stack.lines
             if compiler.is_generated(line.code)
         }
 
@@ -80,79 +78,62 @@ def optimised_script(lab: Lab, failed: Attempt) -> Finding:
     )
 
 
-@contextmanager
-def watching_graphs(passed_over: set[str], _: Attempt) -> Iterator[None]:
-    """Note the functions that stay on an older graph, where stock PyTorch would have taken a newer one."""
-
-    def on_event(frame: FrameType, event: str, _: Any) -> None:
-        with suppress(Exception):  # Guards are torch's own business, and at worst a line at exit is lost.
-            if event == "call" and compiler.newer_graph_fits(frame):
-                passed_over.add(frame.f_code.co_name)
-
-    previous = sys.getprofile()
-    if previous is None:
-        sys.setprofile(on_event)
-    try:
-        yield
-    finally:
-        if previous is None:
-            sys.setprofile(None)
+def finding_for(event: Unchecked | Redrawn | Reread) -> LazyFinding:
+    if isinstance(event, Reread):
+        return LazyFinding(reread_key(event), partial(reread, event))
+    return LazyFinding.of(redrawn(event) if isinstance(event, Redrawn) else uncovered.unchecked(event))
 
 
-def kept_on_graph(name: str) -> str:
-    return f"kept `{name}` on the compiled graph that its forward ran; stock PyTorch takes a newer one"
-
-
-def redrawn(news: Redrawn) -> Finding:
-    if news.is_certain:
+def redrawn(event: Redrawn) -> Finding:
+    if event.is_certain:
         proof = "confirmed: the op was in the backward graph, without its forward's random state"
     else:
         proof = "unconfirmed: its Python code names a random function, and torch does not know that it draws"
-    if news.is_budgeted and news.is_certain:
-        subject = f"{_BUDGET} ({news.op})"
+    if event.is_budgeted and event.is_certain:
+        subject = f"{_BUDGET} ({event.op})"
         fix = f"leave `{_BUDGET}` at 1.0, and call `checkpoint(..., use_reentrant=False)` in the compiled function"
     else:
-        subject = f"{news.op} in a torch.compile graph"
+        subject = f"{event.op} in a torch.compile graph"
         fix = "draw the numbers outside the custom op and pass them in"
     return Finding(
         Cause.COMPILE,
         subject,
-        f"a compiled backward runs `{news.op}` again, and draws other random numbers than the forward",
+        f"a compiled backward runs `{event.op}` again, and draws other random numbers than the forward",
         fix,
-        locations=_with_setting(news.places, news.caller),
-        confirmed=news.is_certain,
-        gradients="wrong" if news.is_certain else "unknown",
+        locations=_with_setting(event.places, event.caller),
+        confirmed=event.is_certain,
+        gradients="wrong" if event.is_certain else "unknown",
         repaired_by_run=True,
         notes=[proof, "PyTorch compares nothing inside a graph, so it raises no error"],
-        _key=f"compile redrawn {news.is_certain or news.op}",
+        _key=f"compile redrawn {event.is_certain or event.op}",
     )
 
 
-def reread_key(news: Reread) -> str:
-    return f"compile reread {news.places[:1] or news.caller.lines[:1]}"
+def reread_key(event: Reread) -> str:
+    return f"compile reread {event.places[:1] or event.caller.lines[:1]}"
 
 
-def reread(news: Reread) -> Finding:
-    name = tensor_name(news.tensor)
+def reread(event: Reread) -> Finding:
+    name = tensor_name(event.tensor)
     return Finding(
         Cause.COMPILE,
         f"{name} in a torch.compile graph",
         f"a compiled backward recomputes from `{name}`, which has changed since the forward read it",
         f"change `{name}` after backward, outside the compiled function",
-        locations=_with_setting(news.places, news.caller),
+        locations=_with_setting(event.places, event.caller),
         confirmed=True,
-        gradients="raises" if news.is_noticed else "wrong",
+        gradients="raises" if event.is_noticed else "wrong",
         repaired_by_run=True,
         notes=["confirmed: it held other values when backward began than when the forward did"],
-        _key=reread_key(news),
+        _key=reread_key(event),
     )
 
 
-def overwritten(news: Uncopied, fetched: Iterator[Fingerprint | None]) -> Finding | None:
-    tensor = follow(news.tensor)
+def overwritten(event: Uncopied, fetched: Iterator[Fingerprint | None]) -> Finding | None:
+    tensor = follow(event.tensor)
     if not gap(next(fetched), next(fetched)) or tensor is None:
         return None
-    finding = reread(Reread(tensor, news.places, news.caller, False))
+    finding = reread(Reread(tensor, event.places, event.caller, False))
     finding.repaired_by_run = False
     return finding
 

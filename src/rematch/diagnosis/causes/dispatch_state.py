@@ -15,16 +15,11 @@ from rematch.state.change import Change
 
 
 def key() -> str:
-    return f"dispatch {_node_name()}"
-
-
-def _node_name() -> str:
-    node = autograd.current_node()
-    return "the code that unpacks" if node is None else autograd.node_name(node)
+    return f"dispatch {autograd.current_node_name()}"
 
 
 def finding(evidence: Evidence, change: Change, doubts: Sequence[str] = ()) -> Finding:
-    region, node = evidence.lab.region, _node_name()
+    region, node = evidence.lab.region, autograd.current_node_name()
     held = _held(change.then, change.now)
     at = region.unpacking
     saver = evidence.lab.expected[at].stack if 0 <= at < len(evidence.lab.expected) else None

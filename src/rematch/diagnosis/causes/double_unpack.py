@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rematch._torch import autograd
 from rematch.diagnosis.describe import locate
-from rematch.diagnosis.describe.evidence import region_name, whereabouts
+from rematch.diagnosis.describe.evidence import place_of, region_name
 from rematch.diagnosis.describe.naming import module_path
 from rematch.recompute import frames
 from rematch.recompute.region import Region
@@ -12,16 +12,11 @@ from rematch.report.finding import Cause, Finding
 
 
 def key() -> str:
-    return f"double unpack {_node_name()}"
-
-
-def _node_name() -> str:
-    node = autograd.current_node()
-    return "backward" if node is None else autograd.node_name(node)
+    return f"double unpack {autograd.current_node_name()}"
 
 
 def read_twice(region: Region, at: int, is_served: bool) -> Finding:
-    name = _node_name()
+    name = autograd.current_node_name()
     saver = region.expected[at].stack if region.expected and at < len(region.expected) else None
     lines = [
         (locate.innermost(frames.inside_backward()), "read again here"),
@@ -33,7 +28,7 @@ def read_twice(region: Region, at: int, is_served: bool) -> Finding:
         f"`{name}` reads `ctx.saved_tensors` twice, and a checkpoint hands each tensor out only once",
         "read `ctx.saved_tensors` once, into local variables",
         module=module_path(saver and saver.module) or region_name(region),
-        locations=locate.locations(lines, whereabouts(region)),
+        locations=locate.locations(lines, place_of(region)),
         confirmed=True,
         gradients="raises",
         repaired_by_run=is_served,
@@ -50,7 +45,7 @@ def second_backward(region: Region) -> Finding:
         f"backward passes through `{block}` twice, and selective checkpointing hands its results out only once",
         "add the losses and call backward once, or drop `context_fn` and checkpoint the block whole",
         module=block,
-        locations=locate.locations([], whereabouts(region)),
+        locations=locate.locations([], place_of(region)),
         confirmed=True,
         repaired_by_run=True,
         notes=[

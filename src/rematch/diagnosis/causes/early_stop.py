@@ -9,12 +9,12 @@ from rematch.diagnosis.describe.blame import (
     key_of,
     two_values,
 )
-from rematch.diagnosis.describe.evidence import Evidence, region_name, whereabouts
+from rematch.diagnosis.describe.evidence import Evidence, place_of, region_name
 from rematch.diagnosis.describe.naming import module_path, path_text
 from rematch.diagnosis.experiments import Lab
 from rematch.recompute.frames import Line
 from rematch.recompute.region import Region
-from rematch.recompute.remedy import Conditions
+from rematch.recompute.site import Conditions
 from rematch.report.finding import Cause, Finding
 from rematch.state.change import MISSING, Change
 
@@ -48,7 +48,7 @@ def left_half_done(region: Region, change: Change, line: Line | None) -> Finding
         "reset it in a `finally` block, or pass `early_stop=False` to `checkpoint`",
         severity="note" if is_scratch else "error",
         module=module_path(path.module) or block,
-        locations=locate.locations([(line, "changed here, in both passes")], whereabouts(region)),
+        locations=locate.locations([(line, "changed here, in both passes")], place_of(region)),
         confirmed=True,
         repaired_by_run=True,
         forward_value=before,

@@ -8,9 +8,9 @@ from contextlib import ExitStack, nullcontext
 import torch
 
 from rematch._torch import autograd, devices, distributed
-from rematch.diagnosis.causes.reentrant import Scene
+from rematch.diagnosis.causes.reentrant import ReentrantCall
 from rematch.diagnosis.describe import locate
-from rematch.diagnosis.describe.evidence import first_line, region_name, whereabouts
+from rematch.diagnosis.describe.evidence import first_line, place_of, region_name
 from rematch.diagnosis.op_trace import OpTrace
 from rematch.recompute import frames
 from rematch.recompute.region import Region, running
@@ -36,7 +36,11 @@ def raised(region: Region, error: BaseException) -> Finding | None:
     backwards = _run_without_checkpoint(region) if can_try else None
     if backwards is None and _UNDER_HOOKS not in str(error):
         return None
-    block, has_grad, scene = region_name(region), region.call.traits.forward_has_grad, Scene.of(region)
+    block, has_grad, scene = (
+        region_name(region),
+        region.call.traits.forward_has_grad,
+        ReentrantCall.of(region),
+    )
     if _UNDER_HOOKS in str(error):
         subject, why = "torch.func.grad", "refuses the saved-tensor hooks of a checkpoint"
         fix = "use `torch.autograd.grad(..., create_graph=True)` in its place, or keep that layer out of the checkpoint"
@@ -64,7 +68,7 @@ def raised(region: Region, error: BaseException) -> Finding | None:
         fix,
         module=block,
         locations=locate.locations(
-            [(locate.innermost(frames.raised_at(error)), "raised here")], whereabouts(region)
+            [(locate.innermost(frames.raised_at(error)), "raised here")], place_of(region)
         ),
         confirmed=True,
         gradients="raises",
@@ -77,7 +81,7 @@ def raised(region: Region, error: BaseException) -> Finding | None:
 def _culprit(error: BaseException) -> str:
     """The function of torch's that the program called, or else the program's own."""
     return frames.entry_into_torch(error) or "".join(
-        one.code.co_name for one in frames.raised_at(error).lines[:1]
+        line.code.co_name for line in frames.raised_at(error).lines[:1]
     )
 
 
@@ -85,7 +89,7 @@ def _run_without_checkpoint(region: Region) -> int | None:
     """Run the function plainly, take back what it did, and count its backward passes. None if it raises."""
     changes, present = region.state.survey()
     call, backwards, rewind = region.call, list[None](), devices.generator_rewinder()
-    if any(one.restore is None for one in changes):
+    if any(change.restore is None for change in changes):
         return None
 
     def count(*_: object) -> nullcontext[None]:

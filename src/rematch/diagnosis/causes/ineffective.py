@@ -10,8 +10,8 @@ from torch import nn
 
 from rematch._torch.modules import children, class_name
 from rematch.diagnosis.describe import locate
-from rematch.diagnosis.describe.evidence import first_line, region_name, whereabouts
-from rematch.diagnosis.describe.locate import Labelled, Whereabouts
+from rematch.diagnosis.describe.evidence import first_line, place_of, region_name
+from rematch.diagnosis.describe.locate import CallPlace, Labelled
 from rematch.diagnosis.describe.naming import module_path, path_names, path_text
 from rematch.diagnosis.experiments import Lab
 from rematch.diagnosis.memory import Footprint
@@ -24,7 +24,7 @@ LEAK = "ineffective leak"
 _SPLIT = (
     "checkpoint a few of its layers at a time, as `checkpoint_sequential` does, not all of them in one call"
 )
-_NOWHERE = Whereabouts(Stack(), None)
+_NOWHERE = CallPlace(Stack(), None)
 
 
 def _note(
@@ -32,7 +32,7 @@ def _note(
     headline: str,
     fix: str,
     lines: list[Labelled],
-    where: Whereabouts,
+    where: CallPlace,
     proof: str,
     **fields: Any,
 ) -> Finding:
@@ -65,7 +65,9 @@ def never_ran(model: nn.Module, switch: Stack) -> Finding:
 
 
 def no_match(model: nn.Module, policy: str, stack: Stack) -> Finding:
-    kinds = Counter(class_name(one) for one in model.modules() if one is not model and children(one))
+    kinds = Counter(
+        class_name(module) for module in model.modules() if module is not model and children(module)
+    )
     common = ", ".join(f"`{name}`" for name, _ in kinds.most_common(3))
     return _note(
         f"{policy} of apply_activation_checkpointing",
@@ -78,7 +80,7 @@ def no_match(model: nn.Module, policy: str, stack: Stack) -> Finding:
     )
 
 
-def too_large(block: str, where: Whereabouts, peak: int, dropped: int) -> Finding:
+def too_large(block: str, where: CallPlace, peak: int, dropped: int) -> Finding:
     return _note(
         f"{block}, whose recomputation brings the memory back",
         f"`{block}` is one region, so its recomputation brings the peak back",
@@ -114,13 +116,13 @@ def kept_alive(make_lab: Callable[[], Lab], path: Path | None, alive: int, peak:
         f"checkpointing `{block}` saves little: {holder} its activations alive",
         fix,
         [(line, "kept here")],
-        whereabouts(lab.region),
+        place_of(lab.region),
         f"{size(alive)} of the forward was still alive when backward recomputed {size(peak)}",
         _key=kept_alive_key(path),
     )
 
 
-def unawaited(block: str, where: Whereabouts, op: str, stack: Stack) -> Finding:
+def unawaited(block: str, where: CallPlace, op: str, stack: Stack) -> Finding:
     return _note(
         f"{op} in {block}, which nobody waits for",
         f"each recomputation of `{block}` leaks memory: nobody waits for its `{op}`",
@@ -132,7 +134,7 @@ def unawaited(block: str, where: Whereabouts, op: str, stack: Stack) -> Finding:
     )
 
 
-def leaked(block: str, where: Whereabouts, leak: int) -> Finding:
+def leaked(block: str, where: CallPlace, leak: int) -> Finding:
     return _note(
         f"memory that {block} leaks",
         f"each recomputation of `{block}` leaks {size(leak)}",
@@ -144,7 +146,7 @@ def leaked(block: str, where: Whereabouts, leak: int) -> Finding:
     )
 
 
-def out_of_memory(block: str, where: Whereabouts, held: Footprint | None, error: BaseException) -> Finding:
+def out_of_memory(block: str, where: CallPlace, held: Footprint | None, error: BaseException) -> Finding:
     proof = first_line(error)
     if held is not None and held.tensors:
         proof = f"it held {size(held.size)} in {count(held.tensors, 'activation')}, and then came {proof}"

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.blame import Advice, Suspect, blame, touching
-from rematch.diagnosis.describe.evidence import Evidence, region_name, whereabouts
+from rematch.diagnosis.describe.evidence import Evidence, place_of, region_name
 from rematch.diagnosis.describe.naming import module_path, path_text
 from rematch.diagnosis.experiments import Lab
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.region import Region
-from rematch.recompute.remedy import STOCK, Conditions
+from rematch.recompute.site import STOCK, Conditions
 from rematch.report.finding import Finding
-from rematch.state.change import Change
+from rematch.state.change import Change, Path
+from rematch.state.containers import leaves
 
 
-def advise(suspect: Suspect, _: Region) -> Advice:
+def advise(suspect: Suspect, region: Region) -> Advice:
     path, name, block, by_forward = suspect[:4]
     argument = (
         name.replace("[", ".").partition(".")[0]
@@ -30,7 +31,7 @@ def advise(suspect: Suspect, _: Region) -> Advice:
     headline = (
         f"`{block}` changes its argument `{argument}`, so the recomputation starts from the changed one"
     )
-    if any(word in argument.lower() for word in ("cache", "past")):
+    if _is_key_value_cache(region, path):
         return Advice(
             headline,
             "unless the cache holds inputs, train without it: pass `use_cache=False` to the model",
@@ -41,6 +42,15 @@ def advise(suspect: Suspect, _: Region) -> Advice:
             f"inside the checkpointed function, work on a copy of `{argument}` or use ops that are not in place",
         )
     return Advice(headline, f"return a new value instead of writing into `{argument}`")
+
+
+def _is_key_value_cache(region: Region, path: Path) -> bool:
+    """transformers' caches tell their length. Any other is seen by the model's own switch for it."""
+    has_switch = hasattr(getattr(region.module, "config", None), "use_cache")
+    given = leaves([region.call.args, region.call.kwargs, getattr(region.call.fn, "keywords", None)])
+    return path.parent is not None and (
+        has_switch or any(hasattr(type(arg), "get_seq_length") for arg in given)
+    )
 
 
 def refused_input(lab: Lab, change: Change) -> Finding:
@@ -65,7 +75,7 @@ def refused_input(lab: Lab, change: Change) -> Finding:
         plain = op.name.rstrip("_")
         finding.fix = f"use an out-of-place `{plain}` (`inplace=False` for a module), or clone `{name}` first"
         finding.locations = locate.locations(
-            [(locate.innermost(op.stack), "overwritten here")], whereabouts(region)
+            [(locate.innermost(op.stack), "overwritten here")], place_of(region)
         )
         finding.forward_value = finding.recomputed_value = None
     return finding

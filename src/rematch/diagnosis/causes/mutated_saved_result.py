@@ -7,23 +7,23 @@ from typing import Any
 
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.blame import writer
-from rematch.diagnosis.describe.evidence import Evidence, region_name, whereabouts
+from rematch.diagnosis.describe.evidence import Evidence, place_of, region_name
 from rematch.diagnosis.describe.naming import module_path, path_text
 from rematch.diagnosis.experiments import Lab
-from rematch.diagnosis.lead import Explanation, Lead
 from rematch.diagnosis.op_trace import Op, apart
+from rematch.diagnosis.reporter import Explanation, LazyFinding
 from rematch.recompute import fingerprint
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.region import Region
-from rematch.recompute.remedy import STOCK
-from rematch.recompute.saved import Saved, Saves
+from rematch.recompute.saved import PassRecord, SavedInfo
+from rematch.recompute.site import STOCK
 from rematch.report.finding import Cause, Finding
 from rematch.state.change import Change
 
 
-def overwritten_save(region: Region, at: int, lab: Callable[[], Lab]) -> Lead | None:
+def overwritten_save(region: Region, at: int, lab: Callable[[], Lab]) -> LazyFinding | None:
     """Backward took a tensor that the region wrote after saving it. Autograd's own check is off in a checkpoint."""
-    saves = region.recomputed or Saves()
+    saves = region.recomputed or PassRecord()
     at_save, at_end = fingerprint.fetch([saves.early.get(at), saves.prints.get(at)])
     if not fingerprint.gap(at_save, at_end):
         return None
@@ -32,15 +32,15 @@ def overwritten_save(region: Region, at: int, lab: Callable[[], Lab]) -> Lead | 
     def make() -> Finding:
         found = lab()
         trace = found.trace(region.site.remedy.conditions(found.changes))
-        writers = [op for op in trace.ops if op.writes]
-        same_input = (op for op in writers if op.inputs[0] and not apart(op.inputs[:1], [at_save]))
-        return _overwritten_save(saved, next(same_input, next(iter(writers[::-1]), None)), region)
+        threads = [op for op in trace.ops if op.writes]
+        same_input = (op for op in threads if op.inputs[0] and not apart(op.inputs[:1], [at_save]))
+        return _overwritten_save(saved, next(same_input, next(iter(threads[::-1]), None)), region)
 
-    return Lead("overwritten save", make)
+    return LazyFinding("overwritten save", make)
 
 
-def _overwritten_save(saved: Saved, op: Op | None, region: Region) -> Finding:
-    where, block = whereabouts(region), region_name(region)
+def _overwritten_save(saved: SavedInfo, op: Op | None, region: Region) -> Finding:
+    where, block = place_of(region), region_name(region)
     name = "an in-place op" if op is None else op.name
     lines = [
         (locate.innermost(op.stack if op else None), "overwritten here"),
@@ -81,7 +81,7 @@ def stale_on_ctx(lab: Lab, failed: Attempt) -> Explanation | None:
     if path is None:
         return None
     name, block = path_text(path), region_name(lab.region)
-    kept = next(one.tensor for one in lab.region.kept if one.path is path)
+    kept = next(tensor.tensor for tensor in lab.region.ctx_tensors if tensor.path is path)
     line = writer(lab.trace(STOCK), Change(path, None, kept, None))
     finding = Evidence(lab, failed).finding(
         Cause.MUTATED_SAVED_RESULT,

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
+
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.evidence import Evidence, region_name
 from rematch.diagnosis.describe.naming import module_path
 from rematch.diagnosis.experiments import Lab
 from rematch.diagnosis.op_trace import apart
+from rematch.diagnosis.reporter import LazyFinding, Reporter
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.decisions import Flip
 from rematch.report.finding import Cause, Finding
@@ -41,14 +45,21 @@ def flipped(lab: Lab, stock: Attempt, doubt: str = "") -> Finding:
     )
 
 
-def kept_decisions(flip: Flip, where: locate.Whereabouts) -> str:
+def tell_of_flips(reporter: Reporter, flips: Sequence[Flip], where: locate.CallPlace) -> None:
+    """For flips that were prevented, and that no experiment has shown to matter."""
+    for flip in flips:
+        if reporter.wants(LazyFinding(flip_key(flip), lambda: None)):
+            reporter.remark(flip_key(flip), partial(_kept_decisions, flip, where))
+
+
+def _kept_decisions(flip: Flip, where: locate.CallPlace) -> str:
     return (
         f"gave `{where.name or 'a region'}` its forward's decisions of `{flip.name}`, of which "
         f"{flip.flipped:,} would have flipped [nondeterministic-op]"
     )
 
 
-def passed_unexamined(where: locate.Whereabouts, size: float) -> str:
+def passed_unexamined(where: locate.CallPlace, size: float) -> str:
     return (
         f"let one call of `{where.name or 'a region'}` differ by {size:.0e} of its values, as rounding can; "
         "they were read after backward, too late to look for the source [nondeterministic-op]"

@@ -7,7 +7,7 @@ from rematch.diagnosis.describe.blame import Advice, Suspect, key_of
 from rematch.diagnosis.describe.evidence import Evidence, region_name
 from rematch.diagnosis.describe.naming import path_text
 from rematch.diagnosis.experiments import Lab
-from rematch.diagnosis.lead import Explanation
+from rematch.diagnosis.reporter import Explanation
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.difference import Level
 from rematch.recompute.region import Region
@@ -29,7 +29,8 @@ def written_through_data(lab: Lab, failed: Attempt) -> Explanation | None:
         lab.expected[at] for at in failed.difference.indices if failed.difference.level is Level.VALUES
     ]
     saved = next(
-        (one for one in differing if one.path is not None and one.path.aspect is Aspect.PARAMETER), None
+        (saved for saved in differing if saved.path is not None and saved.path.aspect is Aspect.PARAMETER),
+        None,
     )
     if saved is None or saved.path is None:
         return None

@@ -10,17 +10,17 @@ import torch
 from rematch._support.origin import Origin
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.blame import Advice, Suspect
-from rematch.diagnosis.describe.evidence import Evidence, region_name, whereabouts
+from rematch.diagnosis.describe.evidence import Evidence, place_of, region_name
 from rematch.diagnosis.describe.naming import path_text
 from rematch.diagnosis.experiments import Lab
-from rematch.diagnosis.lead import Explanation
 from rematch.diagnosis.op_trace import OpTrace
+from rematch.diagnosis.reporter import Explanation
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.region import Region
 from rematch.report.finding import Cause, Finding
 from rematch.state.change import Path
 from rematch.state.kinds.streams import DEFAULT_GENERATOR, GPU_GENERATOR, NOT_PRESERVED, TRACKER
-from rematch.state.search.walk import Sighting
+from rematch.state.search.walk import Feature
 
 _LIBRARY_DROPS_RNG = (
     "a library passes this: turn its checkpointing off and use the model's own "
@@ -50,7 +50,7 @@ def advise(suspect: Suspect, region: Region) -> Advice:
             f"`{block}` draws from `{name}`, a random stream that checkpointing does not replay",
             "draw the numbers before the checkpointed call and pass them in, or use torch's default generator",
         )
-    passed = whereabouts(region).passing("preserve_rng_state")
+    passed = place_of(region).passing("preserve_rng_state")
     is_users = passed is None or passed.origin is Origin.USER
     return Advice(
         f"`{block}` draws other random numbers when it is recomputed, because of `{name}`",
@@ -82,7 +82,7 @@ def skipped_draw(
 
 def rnn_dropout(lab: Lab, failed: Attempt) -> Explanation | None:
     """cuDNN keeps the state of an RNN's dropout to itself, so no experiment can put it back."""
-    if Sighting.RNN_DROPOUT not in lab.region.state.sighted or lab.is_on_cpu or lab.region.reseeds_rnns:
+    if Feature.RNN_DROPOUT not in lab.region.state.features or lab.is_on_cpu or lab.region.reseeds_rnns:
         return None
     block = region_name(lab.region)
     finding = Evidence(lab, failed).finding(
@@ -111,7 +111,7 @@ def other_pieces(
         f"`{block}` draws random numbers, and {engine} {how}",
         f"set the dropout in `{block}` to 0, or apply it outside {engine}",
         module=block,
-        locations=locate.locations([], whereabouts(region)),
+        locations=locate.locations([], place_of(region)),
         confirmed=True,
         gradients="wrong",
         notes=[f"confirmed: the forward drew from {name}, and nothing rewound it for the recomputation"],

@@ -19,27 +19,26 @@ from rematch._torch import autograd, checkpointing, compiler, distributed
 from rematch.diagnosis import gradient_hooks
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.blame import Advice, Suspect
-from rematch.diagnosis.describe.evidence import Evidence, first_line, region_name, whereabouts
+from rematch.diagnosis.describe.evidence import Evidence, first_line, place_of, region_name
 from rematch.diagnosis.describe.naming import path_text, tensor_name
 from rematch.diagnosis.experiments import Lab
 from rematch.diagnosis.gradient_hooks import Firings, Harm
-from rematch.diagnosis.lead import Explanation, Lead
+from rematch.diagnosis.reporter import Explanation, LazyFinding, Reporter
+from rematch.diagnosis.threads import OtherThreads
 from rematch.diagnosis.tripwires import lacks_input_with_grad, leaving, wire
-from rematch.diagnosis.writers import Writers
 from rematch.engines.base import Returned
 from rematch.engines.torch_reentrant import region_of
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.call import Dialect, top_level
 from rematch.recompute.region import Region
-from rematch.recompute.remedy import Conditions
-from rematch.recompute.site import Habit, SideOutputs
+from rematch.recompute.site import Conditions, Fact, SideOutputs
 from rematch.report.finding import Cause, Finding, Gradients
 from rematch.state.change import Label, Path
 from rematch.state.kinds import detached
-from rematch.state.search.walk import Sighting
+from rematch.state.search.walk import Feature
 
 KEY = Cause.REENTRANT.value
-Alarm = Callable[[Lead], None]
+Alarm = Callable[[LazyFinding], None]
 
 _NO_GRAD = "cannot serve `torch.autograd.grad` or `backward(inputs=...)`"
 _HIDES = "hides the block's parameters from DDP, which then sees their gradients arrive twice"
@@ -54,18 +53,18 @@ _REFUSALS = {
 }
 
 
-class Scene(NamedTuple):
+class ReentrantCall(NamedTuple):
     """Enough of a region for a finding that is made after the region is gone."""
 
-    where: locate.Whereabouts
+    where: locate.CallPlace
     can_convert: bool
     dialect: Dialect | None
 
     @classmethod
-    def of(cls, region: Region) -> Scene:
+    def of(cls, region: Region) -> ReentrantCall:
         dialect = region.call.traits.dialect
-        is_convertible = dialect is None and can_convert(region.state.sighted, region.call.args)
-        return cls(whereabouts(region), is_convertible, dialect)
+        is_convertible = dialect is None and can_convert(region.state.features, region.call.args)
+        return cls(place_of(region), is_convertible, dialect)
 
     @property
     def mode(self) -> str:
@@ -94,30 +93,30 @@ class Scene(NamedTuple):
             _key=KEY,
         )
 
-    def lead(self, detail: str, headline: str, gradients: Gradients, proof: str) -> Lead:
-        return Lead(KEY, partial(self.finding, detail, headline, gradients, proof))
+    def lazy(self, detail: str, headline: str, gradients: Gradients, proof: str) -> LazyFinding:
+        return LazyFinding(KEY, partial(self.finding, detail, headline, gradients, proof))
 
 
 def advise(suspect: Suspect, region: Region) -> Advice:
     return Advice(
         f"reentrant checkpointing recomputes `{suspect.block}` from detached inputs, which lack `{suspect.name}`",
-        f"{Scene.of(region).fix}, or pass `{suspect.name}` as an argument of its own",
+        f"{ReentrantCall.of(region).fix}, or pass `{suspect.name}` as an argument of its own",
     )
 
 
-def can_convert(sighted: Sighting, args: Sequence[Any]) -> bool:
+def can_convert(features: Feature, args: Sequence[Any]) -> bool:
     """Whether a call may be given a forward with grad.
 
     ZeRO-3 frees frozen weights that such a forward would hold. A compiled function that cannot be kept on one
     graph may pick another. A hook may be meant for the recomputation's graph, through which backward would then
     not run; but without an input that requires grad there is no recomputation.
     """
-    is_unpinned = Sighting.COMPILED in sighted and not compiler.CAN_PIN_GRAPHS
-    has_hook = Sighting.GRADIENT_HOOK in sighted and not lacks_input_with_grad(args)
-    return not (Sighting.ZERO3 in sighted or is_unpinned or has_hook)
+    is_unpinned = Feature.COMPILED in features and not compiler.CAN_PIN_GRAPHS
+    has_hook = Feature.GRADIENT_HOOK in features and not lacks_input_with_grad(args)
+    return not (Feature.ZERO3 in features or is_unpinned or has_hook)
 
 
-def refusal(scene: Scene, error: BaseException, shares_graph: bool) -> Finding | None:
+def refusal(scene: ReentrantCall, error: BaseException, shares_graph: bool) -> Finding | None:
     """The finding for an error that backward raised, if reentrant mode is behind it."""
     for words, headline in _REFUSALS.items():
         if words in str(error) and (shares_graph or "second time" not in words):
@@ -125,11 +124,11 @@ def refusal(scene: Scene, error: BaseException, shares_graph: bool) -> Finding |
     return None
 
 
-def served_grad(region: Region) -> Lead | None:
+def served_grad(region: Region) -> LazyFinding | None:
     """For a converted call that is being recomputed."""
     if checkpointing.reentrant_backward_works():
         return None
-    return Scene.of(region).lead("", _NO_GRAD, "raises", "such a backward reached it")
+    return ReentrantCall.of(region).lazy("", _NO_GRAD, "raises", "such a backward reached it")
 
 
 def bypassed(outputs: Sequence[Any], inputs: Sequence[Any]) -> Finding | None:
@@ -138,7 +137,7 @@ def bypassed(outputs: Sequence[Any], inputs: Sequence[Any]) -> Finding | None:
     for node in autograd.nodes_from(getattr(output, "grad_fn", None) for output in outputs):
         if (region := region_of(node)) and not wanted.isdisjoint(region.state.tensor_paths()):
             proof = "backward was asked for the gradient of a weight that the block hides from autograd"
-            return Scene.of(region).finding("", _NO_GRAD, "missing", proof)
+            return ReentrantCall.of(region).finding("", _NO_GRAD, "missing", proof)
     return None
 
 
@@ -147,7 +146,7 @@ def endless(region: Region, output: Any) -> Finding | None:
     node = autograd.current_node()
     if node is None or not any(tensor.grad_fn is node for tensor in top_level(output)):
         return None
-    return Scene.of(region).finding(
+    return ReentrantCall.of(region).finding(
         "", _ENDLESS, "raises", "the recomputed output leads back to the checkpoint"
     )
 
@@ -158,7 +157,7 @@ def grad_mode(lab: Lab, failed: Attempt) -> Explanation | None:
     if lab.region.call.traits.forward_has_grad or not lab.matches(as_forward):
         return None
     evidence = Evidence(lab, failed, lab.trace(as_forward), lab.trace(Conditions(lab.changes)))
-    scene = Scene.of(lab.region)
+    scene = ReentrantCall.of(lab.region)
     reader = locate.mentioning(evidence.forward.lines, ["is_grad_enabled", "requires_grad"])
     finding = evidence.finding(
         Cause.REENTRANT,
@@ -168,17 +167,17 @@ def grad_mode(lab: Lab, failed: Attempt) -> Explanation | None:
         scene.fix,
         [(reader or locate.innermost(evidence.stack), "the passes part here")],
         confirmed=True,
-        repaired_by_run=scene.dialect is None and can_convert(lab.region.state.sighted, lab.args),
+        repaired_by_run=scene.dialect is None and can_convert(lab.region.state.features, lab.args),
         notes=["confirmed: with gradients off, the recomputation matches the forward"],
         _key=KEY,
     )
     return Explanation(finding)
 
 
-def _lost(scene: Scene, path: Path | None) -> Lead:
+def _lost(scene: ReentrantCall, path: Path | None) -> LazyFinding:
     if path is None:
         headline = "gets no input that requires grad, so the weights inside it get no gradient"
-        return scene.lead(
+        return scene.lazy(
             "no input has requires_grad",
             headline,
             "missing",
@@ -192,10 +191,10 @@ def _lost(scene: Scene, path: Path | None) -> Lead:
             name, headline, "missing", "the loss depends on it, and PyTorch sends no gradient through it"
         )
 
-    return Lead(KEY, make)
+    return LazyFinding(KEY, make)
 
 
-def watch_as_written(region: Region, returned: Returned, writers: Writers, alarm: Alarm) -> None:
+def watch_as_written(region: Region, returned: Returned, threads: OtherThreads, alarm: Alarm) -> None:
     """Set tripwires on what a forward without grad has just cut off from autograd."""
     args, output = returned.args, returned.output
     outputs, is_cut_off = top_level(output), lacks_input_with_grad(returned.inputs)
@@ -205,17 +204,19 @@ def watch_as_written(region: Region, returned: Returned, writers: Writers, alarm
     node = next((tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None), None)
     if not (suspects or is_cut_off or node):
         return
-    scene = Scene.of(region)
+    scene = ReentrantCall.of(region)
     if node is not None:
         node.register_hook(partial(_watch_gradients, scene, alarm))
         if region.checked:
-            gradient_hooks.watch(region, node, lambda firings: alarm(Lead.of(fired_again(scene, firings))))
+            gradient_hooks.watch(
+                region, node, lambda firings: alarm(LazyFinding.of(fired_again(scene, firings)))
+            )
     if not suspects and not is_cut_off:
         return
     # It takes one more pass to learn which of them would have had grad, so the site keeps the answer.
     site, asked = region.site, (frozenset(path.pattern for _, path in suspects), is_cut_off)
     if region.checked or site.side_outputs is None or site.side_outputs.asked != asked:
-        site.side_outputs = SideOutputs(asked, *_with_autograd(Lab(region, args, writers)))
+        site.side_outputs = SideOutputs(asked, *_with_autograd(Lab(region, args, threads)))
     for tensor, path in suspects:
         if path.pattern in site.side_outputs.patterns:
             wire(tensor, partial(alarm, _lost(scene, path)))
@@ -224,33 +225,37 @@ def watch_as_written(region: Region, returned: Returned, writers: Writers, alarm
             wire(tensor, partial(alarm, _lost(scene, None)))
 
 
-def watch_converted(region: Region, args: Sequence[Any], output: Any, alarm: Alarm) -> None:
-    """Watch a call that was given a forward with grad, to tell the user what that has repaired."""
-    scene, inputs = Scene.of(region), set(map(id, args))
-    is_shared = sum(_is_read_again(one) for one in region.state.activations() if id(one) not in inputs)
+def watch_converted(region: Region, args: Sequence[Any], output: Any, reporter: Reporter) -> None:
+    """Watch a call that was given a forward with grad, to tell the user what that has changed or repaired."""
+    _remark_on_conversion(region, args, reporter)
+    alarm = reporter.offer
+    scene, inputs = ReentrantCall.of(region), set(map(id, args))
+    is_shared = sum(
+        _is_read_again(tensor) for tensor in region.state.activations() if id(tensor) not in inputs
+    )
     for tensor, path in leaving(region, args, output).values():
         if tensor.grad_fn is not None:
             wire(tensor, partial(alarm, _lost(scene, path)))
-    for tensor in (one for one in top_level(output) if one.grad_fn is not None):
+    for tensor in (tensor for tensor in top_level(output) if tensor.grad_fn is not None):
         made = autograd.node_number(tensor.grad_fn)
         if lacks_input_with_grad(args):
-            lead = _lost(scene, None)
+            lazy = _lost(scene, None)
         elif made is not None and made < region.first_node and id(tensor) not in inputs:
-            lead = scene.lead("", _ENDLESS, "raises", "an output is older than the call")
+            lazy = scene.lazy("", _ENDLESS, "raises", "an output is older than the call")
         elif distributed.ddp_searches_for_unused_parameters() and any(
-            one.requires_grad for one in region.state.tensors()
+            tensor.requires_grad for tensor in region.state.tensors()
         ):
-            lead = scene.lead("", _HIDES, "raises", "DDP searched the graph for unused parameters")
+            lazy = scene.lazy("", _HIDES, "raises", "DDP searched the graph for unused parameters")
         elif is_shared:
-            lead = scene.lead(
+            lazy = scene.lazy(
                 "", _SHARES, "raises", "an earlier region reads the same activation, not as an input"
             )
         else:
             continue
-        tensor.register_hook(lambda _, lead=lead: alarm(lead))
+        tensor.register_hook(lambda _, lazy=lazy: alarm(lazy))
 
 
-def fired_again(scene: Scene, firings: Firings) -> Finding:
+def fired_again(scene: ReentrantCall, firings: Firings) -> Finding:
     """Each region runs a backward of its own, so a weight that several use has its hooks called by each."""
     name, hook = tensor_name(firings.weight), firings.hook_line
     proof, gradients = {
@@ -271,22 +276,23 @@ def fired_again(scene: Scene, firings: Firings) -> Finding:
 
 def stepped_by_hook(lab: Lab) -> Finding | None:
     """For a mismatch: a weight has changed since the forward, because another region's backward fired its hook."""
-    found = (gradient_hooks.firings_of(one.now) for one in lab.everything if one.in_tensor)
-    firings = next((one for one in found if one is not None and one.harm is Harm.STEPS), None)
+    found = (gradient_hooks.firings_of(change.now) for change in lab.everything if change.in_tensor)
+    firings = next((firings for firings in found if firings is not None and firings.harm is Harm.STEPS), None)
     return (
         None
         if firings is None or lab.region.call.traits.forward_has_grad
-        else fired_again(Scene.of(lab.region), firings)
+        else fired_again(ReentrantCall.of(lab.region), firings)
     )
 
 
-def changed_by_conversion(region: Region, args: Sequence[Any]) -> str | None:
+def _remark_on_conversion(region: Region, args: Sequence[Any], reporter: Reporter) -> None:
     """What a converted call does otherwise than it was written, where no experiment shows whether that matters."""
     if name := next((name for _, name in detached.attributes(args) if region.state.mentions(name)), None):
-        return f"kept `{name}` on an input of `{region_name(region)}`; reentrant checkpointing drops it [reentrant]"
-    if (weight := gradient_hooks.shared_and_hooked(region)) is not None:
-        return f"let the gradient hook of `{tensor_name(weight)}` fire once, not once for each region [reentrant]"
-    return None
+        words = f"kept `{name}` on an input of `{region_name(region)}`; reentrant checkpointing drops it"
+        reporter.remark("converted attribute", lambda: f"{words} [reentrant]")
+    elif (weight := gradient_hooks.shared_and_hooked(region)) is not None:
+        words = f"let the gradient hook of `{tensor_name(weight)}` fire once, not once for each region"
+        reporter.remark("converted hook", lambda: f"{words} [reentrant]")
 
 
 def _is_read_again(activation: Tensor) -> bool:
@@ -301,8 +307,8 @@ def _with_autograd(lab: Lab) -> tuple[set[Label], Callable[[int], bool]]:
     region = lab.region
     escaped: set[Label] = set()
     outputs: list[bool] = []
-    if Habit.FORWARD_COMMUNICATES in region.site.habits or region.state.consumables or not lab.scout():
-        trains = any(one.requires_grad for one in region.state.tensors()) or (
+    if Fact.FORWARD_COMMUNICATES in region.site.facts or region.state.consumables or not lab.scout():
+        trains = any(tensor.requires_grad for tensor in region.state.tensors()) or (
             region.module is not None and any(weight.requires_grad for weight in region.module.parameters())
         )
         return escaped, lambda _: trains
@@ -318,11 +324,11 @@ def _with_autograd(lab: Lab) -> tuple[set[Label], Callable[[int], bool]]:
     return escaped, lambda index: index < len(outputs) and outputs[index]
 
 
-def _watch_gradients(scene: Scene, alarm: Alarm, gradients: Sequence[Tensor | None], _: Any) -> None:
+def _watch_gradients(scene: ReentrantCall, alarm: Alarm, gradients: Sequence[Tensor | None], _: Any) -> None:
     headline = "gives gradients that cannot be differentiated, despite `create_graph=True`"
-    lead = scene.lead(
+    lazy = scene.lazy(
         "create_graph", headline, "missing", "a later backward reached those gradients and went no further"
     )
     for gradient in gradients if torch.is_grad_enabled() else ():
         if gradient is not None and not gradient.requires_grad:
-            wire(gradient, partial(alarm, lead))
+            wire(gradient, partial(alarm, lazy))

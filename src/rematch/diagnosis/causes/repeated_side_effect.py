@@ -9,7 +9,7 @@ from rematch.diagnosis.causes import randomness
 from rematch.diagnosis.compensation import leave_name
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.blame import calls_torchs, key_of, once, suspect_at, two_values
-from rematch.diagnosis.describe.evidence import region_name, whereabouts, with_engines_line
+from rematch.diagnosis.describe.evidence import place_of, region_name, with_engines_line
 from rematch.diagnosis.describe.naming import module_path, path_text
 from rematch.recompute.frames import Line
 from rematch.recompute.region import Region
@@ -63,7 +63,7 @@ def overwritten_key(region: Region, path: Path) -> str:
 
 
 def _finding(region: Region, change: Change, line: Line | None, headline: str) -> Finding:
-    path, where, (before, after) = change.path, whereabouts(region), two_values(change)
+    path, where, (before, after) = change.path, place_of(region), two_values(change)
     return Finding(
         Cause.REPEATED_SIDE_EFFECT,
         path_text(path),

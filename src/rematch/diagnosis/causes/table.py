@@ -26,11 +26,11 @@ from rematch.diagnosis.causes import (
 from rematch.diagnosis.describe.blame import Advice, Suspect, blame, key_of, touching
 from rematch.diagnosis.describe.evidence import Evidence
 from rematch.diagnosis.experiments import Lab
-from rematch.diagnosis.lead import Explanation
 from rematch.diagnosis.op_trace import Op, OpTrace
+from rematch.diagnosis.reporter import Explanation
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.region import Region
-from rematch.recompute.remedy import Conditions
+from rematch.recompute.site import Conditions
 from rematch.report.finding import Cause, Finding
 from rematch.state.change import Aspect, Change, Path, Root
 from rematch.state.kinds.tensors import NOT_COPIED
@@ -103,14 +103,22 @@ def _selective(lab: Lab, failed: Attempt) -> Explanation | None:
 
 def _unrestorable(lab: Lab, failed: Attempt) -> Explanation | None:
     """A change that could not be undone is blamed only if the region reads it."""
-    lost = [one for one in lab.everything if one.restore is None and not lab.region.state.is_output(one.path)]
+    lost = [
+        change
+        for change in lab.everything
+        if change.restore is None and not lab.region.state.is_output(change.path)
+    ]
     if not lost:
         return None
     trace = lab.trace(failed.conditions)
     read = (
-        one
-        for one in lost
-        if (touching(trace, one, writes=False) if trace.ops and one.in_tensor else not lab.is_idle(one.path))
+        change
+        for change in lost
+        if (
+            touching(trace, change, writes=False)
+            if trace.ops and change.in_tensor
+            else not lab.is_idle(change.path)
+        )
     )
     if (change := next(read, None)) is None:
         return None

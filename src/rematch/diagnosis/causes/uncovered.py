@@ -7,7 +7,7 @@ import traceback
 from contextlib import suppress
 
 from rematch.diagnosis.describe import locate
-from rematch.diagnosis.describe.evidence import first_line, region_name, whereabouts
+from rematch.diagnosis.describe.evidence import first_line, place_of, region_name
 from rematch.diagnosis.describe.naming import path_text
 from rematch.engines.base import Unchecked
 from rematch.recompute import frames
@@ -17,9 +17,7 @@ from rematch.state.change import Change
 
 
 def own_fault(region: Region | None, error: Exception) -> Finding:
-    where = (
-        locate.Whereabouts(frames.stack(within_region=False), None) if region is None else whereabouts(region)
-    )
+    where = locate.CallPlace(frames.stack(within_region=False), None) if region is None else place_of(region)
     name, places = "", []
     with suppress(Exception):  # Naming may be the very thing that fails.
         name, places = where.name, locate.locations([], where)
@@ -46,14 +44,14 @@ def uncopied(region: Region, change: Change) -> str:
     )
 
 
-def unchecked(news: Unchecked) -> Finding:
+def unchecked(event: Unchecked) -> Finding:
     return Finding(
         Cause.UNCOVERED,
-        news.what.replace("`", ""),
-        f"{news.what} recomputes, and rematch could not check it",
+        event.what.replace("`", ""),
+        f"{event.what} recomputes, and rematch could not check it",
         "compare one step's gradients with those of a run that does not recompute",
         severity="note",
-        locations=list(news.places),
-        notes=[news.why],
-        _key=f"uncovered {news.what} {news.why}",
+        locations=list(event.places),
+        notes=[event.why],
+        _key=f"uncovered {event.what} {event.why}",
     )

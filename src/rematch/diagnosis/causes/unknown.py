@@ -11,7 +11,7 @@ from rematch.diagnosis.experiments import Lab
 from rematch.recompute import frames
 from rematch.recompute.attempt import Attempt
 from rematch.report.finding import Cause, Finding
-from rematch.state.search.walk import Sighting
+from rematch.state.search.walk import Feature
 
 NO_EXPERIMENT = "unconfirmed: the region communicates with other ranks, so this rank cannot rerun it alone"
 _FIX = "find what that line depends on besides its inputs, get it before the checkpointed call and pass it in"
@@ -24,7 +24,7 @@ def unexplained(evidence: Evidence) -> Finding:
     a, b = evidence.first or (None, None)
     lines: list[locate.Labelled] = [(locate.innermost(evidence.stack), "the passes first differ here")]
     notes = ["unconfirmed: no state that rematch can see explains it" if lab.scout() else NO_EXPERIMENT]
-    if Sighting.TOO_MUCH in lab.region.state.sighted:
+    if Feature.TOO_MUCH in lab.region.state.features:
         notes.append(
             "the region reaches more objects than rematch searches; `rematch.exclude` those that it does not use"
         )
@@ -81,7 +81,7 @@ def other_ops(evidence: Evidence, **fields: Any) -> Finding:
     )
 
 
-def not_investigated(where: locate.Whereabouts, why: str) -> Finding:
+def not_investigated(where: locate.CallPlace, why: str) -> Finding:
     block = where.name or "a checkpointed function"
     return Finding(
         Cause.UNKNOWN,

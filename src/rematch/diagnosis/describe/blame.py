@@ -13,14 +13,14 @@ from rematch._support.origin import is_platform_module
 from rematch._torch.tensors import storage_id
 from rematch._torch.threadstate import Unobserved
 from rematch.diagnosis.describe import locate
-from rematch.diagnosis.describe.evidence import Evidence, region_name, whereabouts
+from rematch.diagnosis.describe.evidence import Evidence, place_of, region_name
 from rematch.diagnosis.describe.naming import model_of, module_path, path_names, path_text, show
 from rematch.diagnosis.op_trace import Op, OpTrace
 from rematch.recompute import frames
 from rematch.recompute.region import Region
 from rematch.report.finding import Finding
 from rematch.state.change import Aspect, Change, Path, Root
-from rematch.state.kinds.autocast import AUTOCAST
+from rematch.state.kinds.ambient import AUTOCAST
 from rematch.state.kinds.streams import DEFAULT_GENERATOR, TRACKER
 
 _labels: Any = WeakIdKeyDictionary()  # by the module that owns a place. No user's `__eq__` may be run.
@@ -92,12 +92,12 @@ def suspect_at(region: Region, path: Path) -> Suspect:
         module_path(path.module) if path.root is Root.MODULE and path.aspect is not Aspect.PARAMETER else ""
     )
     by_forward = any(write.path.group == path.group for write in region.writes.values())
-    name, is_direct = path_text(path, with_module=not owner), whereabouts(region).is_direct
+    name, is_direct = path_text(path, with_module=not owner), place_of(region).is_direct
     return Suspect(path, name, owner or region_name(region), by_forward, is_direct, calls_torchs(region))
 
 
 def calls_torchs(region: Region) -> bool:
-    return whereabouts(region).is_direct and region.call.traits.dialect is None
+    return place_of(region).is_direct and region.call.traits.dialect is None
 
 
 def once(path: Path, name: str, can_swap: bool) -> str:
@@ -133,7 +133,8 @@ def blame(
     region, path = evidence.lab.region, change.path
     suspect, subject = suspect_at(region, path), path_text(path)
     advice = advise(suspect, region)
-    if (library := region.changed_by.get(path.group)) is not None:
+    changed_at, library = region.changed_at.get(path.group, (None, None))
+    if library is not None:
         advice = _inside_library(region, suspect, advice, library)
     op = touching(evidence.forward, change, writes=False)
     names = path_names(path)
@@ -159,7 +160,7 @@ def blame(
     changed = "entered or left here" if is_entered else "changed here, before backward"
     lines += [
         *advice.lines,
-        (None if path is AUTOCAST or library else region.changed_at.get(path.group), changed),
+        (None if path is AUTOCAST or library else changed_at, changed),
     ]
     undone = "the stream rewound" if is_stream else "it restored"
     values = (None, None) if is_stream else (change.then, change.now) if is_entered else two_values(change)

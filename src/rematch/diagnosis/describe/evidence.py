@@ -17,14 +17,14 @@ from rematch.recompute.attempt import Attempt
 from rematch.recompute.difference import Level
 from rematch.recompute.frames import Stack
 from rematch.recompute.region import Region
-from rematch.recompute.saved import Saved
+from rematch.recompute.saved import SavedInfo
 from rematch.report.finding import Cause, Finding, Gradients, Location, Row
 
 _MOST_ROWS = 400
 
 
-def whereabouts(region: Region) -> locate.Whereabouts:
-    return locate.Whereabouts.of(region.stack, region.module)
+def place_of(region: Region) -> locate.CallPlace:
+    return locate.CallPlace.of(region.stack, region.module)
 
 
 def region_name(region: Region) -> str:
@@ -37,7 +37,7 @@ def with_engines_line(region: Region, places: list[Location]) -> list[Location]:
         frames.inside_backward().lines if region.call.traits.dialect and autograd.backward_id() >= 0 else ()
     )
     own = [frames.location(line, "recomputed here") for line in lines[:1] if line.origin is Origin.USER]
-    return (places + [one for one in own if all(one.line != other.line for other in places)])[
+    return (places + [place for place in own if all(place.line != other.line for other in places)])[
         : locate.MOST_LOCATIONS
     ]
 
@@ -74,7 +74,7 @@ class Evidence:
         return None if self.first is None else self.first[0] or self.first[1]
 
     @property
-    def saved(self) -> Saved | None:
+    def saved(self) -> SavedInfo | None:
         """The first saved tensor that differs, or that only one pass saved."""
         at = next(iter(self.failed.difference.indices), 0)
         found = [saves[at] for saves in (self.lab.expected, self.failed.saves) if at < len(saves)]
@@ -141,7 +141,7 @@ class Evidence:
             **fields,
             "notes": [*fields.get("notes", []), consequence],
         }
-        places = with_engines_line(region, locate.locations(lines, whereabouts(region)))
+        places = with_engines_line(region, locate.locations(lines, place_of(region)))
         return Finding(cause, subject, headline, fix, locations=places, _rows=self.rows(), **fields)
 
     def rows(self) -> list[Row]:
@@ -172,11 +172,11 @@ def _text(op: Op | None) -> str:
     return "" if op is None else str(op)
 
 
-def _saved(saved: Saved | None) -> str:
+def _saved(saved: SavedInfo | None) -> str:
     return "" if saved is None else f"saves {saved}" + (f" from {saved.made_by}" if saved.made_by else "")
 
 
-def _where(found: Op | Saved | None) -> str:
+def _where(found: Op | SavedInfo | None) -> str:
     return (
         ""
         if found is None

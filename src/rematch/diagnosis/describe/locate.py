@@ -26,14 +26,14 @@ Labelled = tuple[Line | None, str]
 switched_on: dict[int, tuple[weakref.ref[nn.Module], Stack]] = {}
 
 
-class Whereabouts(NamedTuple):
+class CallPlace(NamedTuple):
     """Enough of a region to point at it, and nothing that keeps memory alive."""
 
     stack: Stack
     module_ref: weakref.ref[nn.Module] | None
 
     @classmethod
-    def of(cls, stack: Stack, module: nn.Module | None) -> Whereabouts:
+    def of(cls, stack: Stack, module: nn.Module | None) -> CallPlace:
         return cls(stack, None if module is None else weakref.ref(module))
 
     @property
@@ -87,7 +87,7 @@ def mentioning(lines: Iterable[Line], names: Sequence[str], assigns: bool = Fals
     return min(found, key=lambda pair: pair[0])[1] if found else None
 
 
-def locations(evidence: Iterable[Labelled], where: Whereabouts) -> list[Location]:
+def locations(evidence: Iterable[Labelled], where: CallPlace) -> list[Location]:
     """The user's lines come first. The call itself is added only where the evidence leaves room."""
     labels: dict[tuple[str, int], tuple[Line, list[str]]] = {}
     for line, label in evidence:

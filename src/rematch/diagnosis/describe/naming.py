@@ -17,9 +17,8 @@ from rematch._torch.tensors import local
 from rematch._torch.threadstate import Unobserved
 from rematch.recompute.saved import form_text
 from rematch.state.change import ATOMS, MISSING, Aspect, Path, Root
-from rematch.state.kinds.references import Detached, Unheld
+from rematch.state.kinds.references import Detached, Unkept
 from rematch.state.kinds.streams import Position
-from rematch.state.kinds.tensors import Unkept
 
 Named = tuple[weakref.ref[nn.Module], str, weakref.ref[nn.Module]]  # a module, its path, and its model
 _paths: dict[int, Named] = {}
@@ -88,24 +87,9 @@ def function_name(fn: Any) -> str:
     return module_path(fn) if isinstance(fn, nn.Module) else getattr(fn, "__name__", type(fn).__name__)
 
 
-def _argument_name(fn: Any, index: int) -> str:
-    try:
-        parameters = list(
-            inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn).parameters.values()
-        )
-    except (TypeError, ValueError):
-        parameters = []
-    names = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
-    return names[index] if index < len(names) else f"args[{index}]"
-
-
-def _start(link: Path) -> str:
-    return _argument_name(*link.step) if isinstance(link.step, tuple) else str(link.step)
-
-
 def path_text(path: Path, with_module: bool = True) -> str:
     first, *rest = path.chain()
-    text = _start(first) if path.root is not Root.MODULE else module_path(path.module) * with_module
+    text = first.start_name if path.root is not Root.MODULE else module_path(path.module) * with_module
     for link in rest:
         separator = " " if link.aspect is Aspect.HOOK else "."
         text += f"[{show(link.step)}]" if link.is_item else f"{separator}{link.step}"
@@ -118,7 +102,7 @@ def path_names(path: Path) -> list[str]:
     names = [
         link.step for link in rest if isinstance(link.step, str) and link.aspect is not Aspect.REQUIRES_GRAD
     ]
-    return names[::-1] if path.root is Root.MODULE else [*names[::-1], *_start(first).split(".")[::-1]]
+    return names[::-1] if path.root is Root.MODULE else [*names[::-1], *first.start_name.split(".")[::-1]]
 
 
 def show(value: Any, depth: int = 2) -> str:
@@ -137,8 +121,6 @@ def _show(value: Any, depth: int) -> str:
     if issubclass(kind, list | tuple | set | frozenset | deque | dict):
         is_short = depth and len(value) <= 4 and kind in (list, tuple) and ATOMS.issuperset(map(type, value))
         return repr(value) if is_short else f"{kind.__name__} of {len(value)} item{'s' * (len(value) != 1)}"
-    if kind is Unheld:
-        return "a tensor that was not kept"
     if kind is Position:
         return "a position in the stream"
     if kind.__module__ == "numpy":

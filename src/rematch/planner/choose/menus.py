@@ -24,9 +24,9 @@ def menus(activations: Activations, selective: bool) -> list[list[Choice]]:
     length = max(3, min(_MENU_LENGTH, _ITEMS_IN_ALL // len(activations.replays)))
     for block, replays in enumerate(activations.replays):
         key = tuple(
-            (path, tuple(map(id, each.ops)), tuple(each.keepable), tuple(b.size for b in each.needed))
+            (path, tuple(map(id, replay.ops)), tuple(replay.keepable), tuple(b.size for b in replay.needed))
             for path, calls in replays.items()
-            for each in calls
+            for replay in calls
         )
         if key not in made:
             plain = [KEEP_ALL, RECOMPUTE_ALL] if "" in replays else [KEEP_ALL]
@@ -53,7 +53,7 @@ def _menu(activations: Activations, block: int, length: int) -> list[Choice]:
             parts = _front(parts + both, _FRONT_LENGTH)
         else:
             whole = ways
-    return [choice for _, _, choice in _front(whole + [priced(each[2]) for each in parts], length)]
+    return [choice for _, _, choice in _front(whole + [priced(part[2]) for part in parts], length)]
 
 
 def _keep_sets(replays: list[Replay], activations: Activations) -> list[frozenset[str]]:
@@ -63,7 +63,7 @@ def _keep_sets(replays: list[Replay], activations: Activations) -> list[frozense
         return [frozenset()]
     front: list[_Priced[frozenset[str]]] = [(0, 0.0, frozenset())]
     for name, result in replays[0].keepable.items():
-        size = sum(each.size for each in result.buffers)
+        size = sum(buffer.size for buffer in result.buffers)
         more = [(held + size, seconds - result.seconds, names | {name}) for held, seconds, names in front]
         front = _front(front + more, _FRONT_LENGTH)
     return [names for _, _, names in front]

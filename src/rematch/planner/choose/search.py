@@ -53,7 +53,7 @@ class BatchSearch:
         self.notes: list[str] = []
 
     def update_of(self, optimizer: OptimizerMaker, step: RecordedStep, job: Job) -> Update:
-        trained = [each for each in step.weights if each.gradient is not None]
+        trained = [weight for weight in step.weights if weight.gradient is not None]
         return measure_update(optimizer, job.parallelism.optimized(trained), self.hardware, self.driver.fakes)
 
     def run(self, sizes: list[int], checkpointing: Checkpointing, until_fits: bool = False) -> None:
@@ -85,11 +85,13 @@ class BatchSearch:
             self.candidates.append(candidate)
             self.stock += prediction.stock()
             best = preference.contenders(self.candidates)
-            contenders = [each for each in (*contenders, (candidate, choices, prediction)) if each[0] in best]
+            contenders = [item for item in (*contenders, (candidate, choices, prediction)) if item[0] in best]
             if until_fits and candidate.fits:
                 break
-        preferred = preference.preferred([each[0] for each in contenders], self.limit)
-        self.chosen, self.choices, self.prediction = next(each for each in contenders if each[0] is preferred)
+        preferred = preference.preferred([contender[0] for contender in contenders], self.limit)
+        self.chosen, self.choices, self.prediction = next(
+            contender for contender in contenders if contender[0] is preferred
+        )
         self.notes += job.parallelism.notes(self.prediction.work)
         if job.offload and not self.hardware.cuda:
             self.notes.append(

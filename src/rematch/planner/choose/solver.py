@@ -22,7 +22,7 @@ def choose(
     base = total([KEEP_ALL] * len(options)) + activations.held_longer(shared)
     # Between two cuts only one block's memory varies, so the blocks' effects on the peak there add up.
     bounds = [(call.start, call.end, call.recompute or 0, call.done) for call in activations.step.calls]
-    cuts = np.unique([0, *(tick for each in bounds for tick in each if tick < len(base))])
+    cuts = np.unique([0, *(tick for bound in bounds for tick in bound if tick < len(base))])
     peaks = np.maximum.reduceat(base, cuts)
     columns = [(block, choice) for block, menu in enumerate(options) for choice in menu]
     effects = np.zeros((len(cuts), len(columns)))

@@ -57,13 +57,13 @@ def _table(plan: PlanRecord) -> str:
         + "".join(f"<th>{key}{cell}</th>" for key, cell in zip(keys, header, strict=True))
         + "<th></th></tr>",
     ]
-    largest = max(each.peak_bytes for each in plan.candidates)
-    for each, row in zip(plan.candidates, rows, strict=True):
+    largest = max(candidate.peak_bytes for candidate in plan.candidates)
+    for candidate, row in zip(plan.candidates, rows, strict=True):
         bar = "".join(
             f'<span style="width:{count / largest:.2%};background:{colour}"></span>'
-            for count, colour in zip(astuple(each.memory), _COLOURS, strict=True)
+            for count, colour in zip(astuple(candidate.memory), _COLOURS, strict=True)
         )
-        kind = "too-big" if not each.fits else "chosen" if each is plan.chosen else "fits"
+        kind = "too-big" if not candidate.fits else "chosen" if candidate is plan.chosen else "fits"
         cells = "".join(f"<td>{cell}</td>" for cell in row)
         lines.append(f'<tr class="{kind}">{cells}<td><div class="bar">{bar}</div></td></tr>')
     return f'<table class="figures">{"".join(lines)}</table>'
@@ -74,13 +74,15 @@ def _plot(plan: PlanRecord) -> str:
     limit = plan.setup.limit_bytes / scale
     reach = 1.5 * max(plan.setup.limit_bytes, plan.chosen.peak_bytes)  # more would squash the rest
     series: dict[str, Sequence[Candidate | Point]] = {
-        kind: [each for each in plan.stock if each.checkpointing == kind and each.peak_bytes <= reach]
+        kind: [point for point in plan.stock if point.checkpointing == kind and point.peak_bytes <= reach]
         for kind in ("none", "full")
     }
-    series["planned"] = [each for each in plan.candidates if each.fits or each is plan.chosen]
-    points = [each for line in series.values() for each in line]
-    speeds = [text.speed(plan, each) for each in points]
-    across = _ticks(0, 1.04 * max(limit, *(each.peak_bytes / scale for each in points)))
+    series["planned"] = [
+        candidate for candidate in plan.candidates if candidate.fits or candidate is plan.chosen
+    ]
+    points = [item for line in series.values() for item in line]
+    speeds = [text.speed(plan, point) for point in points]
+    across = _ticks(0, 1.04 * max(limit, *(point.peak_bytes / scale for point in points)))
     up = _ticks(0.97 * min(speeds), 1.03 * max(speeds))
     right, bottom = _WIDTH - _RIGHT, _HEIGHT - _BOTTOM
 
@@ -106,9 +108,9 @@ def _plot(plan: PlanRecord) -> str:
         f"{name}; points are labelled with their micro-batch</text>",
         f'<text x="{_LEFT - 8}" y="18" text-anchor="end">{text.speed_unit(plan)}</text>',
     ]
-    planned = {(each.micro_batch, each.peak_bytes) for each in series["planned"]}
+    planned = {(curve.micro_batch, curve.peak_bytes) for curve in series["planned"]}
     for at, (kind, line) in enumerate(series.items()):
-        spots = [(x(each.peak_bytes / scale), y(text.speed(plan, each))) for each in line]
+        spots = [(x(item.peak_bytes / scale), y(text.speed(plan, item))) for item in line]
         parts.append(f'<g class="{kind}"><polyline points="{" ".join(f"{a},{b}" for a, b in spots)}"/>')
         labels: list[tuple[float, float]] = []
         for each, (a, b) in zip(line, spots, strict=True):

@@ -6,6 +6,7 @@ from itertools import groupby
 
 from rematch.planner.choose.preference import contenders, preferred
 from rematch.planner.records import Block, Candidate, PlanRecord, Point, Setup
+from rematch.report.text import size, unit
 
 _KINDS = ("weights", "grads", "optim", "activ", "recomp", "logits", "comm", "work")
 _LEGEND = (
@@ -72,7 +73,7 @@ def _makeup(plan: PlanRecord) -> list[str]:
         model.attention and f"{model.attention} attention",
         setup.loss and f"{setup.loss} head and loss",
     ]
-    return [each for each in parts if isinstance(each, str) and each]
+    return [part for part in parts if isinstance(part, str) and part]
 
 
 def _job(setup: Setup) -> list[str]:
@@ -100,7 +101,9 @@ def legend(plan: PlanRecord) -> str:
 def notes(plan: PlanRecord) -> list[str]:
     chosen, lines = plan.chosen, []
     fastest = min(
-        (each for each in plan.candidates if each.fits), key=lambda each: each.sample_seconds, default=chosen
+        (candidate for candidate in plan.candidates if candidate.fits),
+        key=lambda candidate: candidate.sample_seconds,
+        default=chosen,
     )
     # A script's own micro-batch may be kept for other reasons, which its notes give.
     is_preferred = chosen is preferred(contenders(plan.candidates), plan.setup.limit_bytes)
@@ -116,7 +119,9 @@ def notes(plan: PlanRecord) -> list[str]:
         node = f", so {size(chosen.host_bytes * in_node)} for a node's {in_node}" if in_node > 1 else ""
         lines.append(f"Offloading needs {size(chosen.host_bytes)} of main memory for each device{node}.")
     elif (
-        plan.setup.offload == ("inputs",) and chosen.fits and not any(each.recompute for each in plan.blocks)
+        plan.setup.offload == ("inputs",)
+        and chosen.fits
+        and not any(block.recompute for block in plan.blocks)
     ):
         lines.append("Nothing is checkpointed, so no inputs are offloaded.")
     return [*lines, *plan.notes]
@@ -203,17 +208,6 @@ def speed_unit(plan: PlanRecord) -> str:
 
 def table_unit(plan: PlanRecord) -> tuple[str, int]:
     return unit(min(plan.setup.memory_bytes, plan.chosen.peak_bytes))
-
-
-def unit(count: float) -> tuple[str, int]:
-    return next(
-        ((name, 1 << bits) for name, bits in (("GiB", 30), ("MiB", 20)) if count >= 1 << bits), ("KiB", 1024)
-    )
-
-
-def size(count: int) -> str:
-    name, scale = unit(count)
-    return f"{count / scale:,.1f} {name}"
 
 
 def _rate(value: float, digits: int = 3) -> str:

@@ -54,7 +54,7 @@ def _irregular(op: Operator, operands: Sequence[torch.Tensor]) -> bool:
     name = name_of(op)
     if name.startswith(("_foreach_", "_fused_adam", "_fused_sgd")):
         return False
-    layouts = {(each.shape, each.stride(), each.dtype) for each in operands if each.dim()}
+    layouts = {(tensor.shape, tensor.stride(), tensor.dtype) for tensor in operands if tensor.dim()}
     return len(layouts) > 1 or "softmax" in name
 
 
@@ -113,9 +113,9 @@ def _cpu_scratch(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], r
         return int(4 * args[0].numel())
     if torch.Tag.pointwise in op.tags and isinstance(result, torch.Tensor) and name not in ("clone", "where"):
         # CPU kernels copy each operand into the common type; CUDA kernels convert as they read.
-        floats = [each for each in args if isinstance(each, torch.Tensor) and each.is_floating_point()]
-        common = max((each.element_size() for each in floats if each.dim()), default=0)
-        return sum(each.numel() * common for each in floats if each.element_size() < common)
+        floats = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.is_floating_point()]
+        common = max((tensor.element_size() for tensor in floats if tensor.dim()), default=0)
+        return sum(tensor.numel() * common for tensor in floats if tensor.element_size() < common)
     return 0
 
 

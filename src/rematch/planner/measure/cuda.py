@@ -115,14 +115,14 @@ def _attention(
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(attn_mask, -torch.inf)
     card = mode.card
     width, half = query.shape[-1], query.dtype in _HALVES
-    fused = all(each.dim() == 4 and each.stride(-1) == 1 for each in (query, key, value))
+    fused = all(tensor.dim() == 4 and tensor.stride(-1) == 1 for tensor in (query, key, value))
     square, flash = query.shape[-2] == key.shape[-2], fused and card.flash(query.dtype, width, dropout_p)
     if flash and attn_mask is None and width == value.shape[-1] and (square or not is_causal):
         if width % 8:
-            query, key, value = (F.pad(each, (0, -width % 8)) for each in (query, key, value))
+            query, key, value = (F.pad(tensor, (0, -width % 8)) for tensor in (query, key, value))
         output = kernels.flash_attention(query, key, value, dropout_p, is_causal)
         return output[..., :width] if width % 8 else output
-    aligned = not any(each.shape[-1] % (8 if half else 4) for each in (query, value))
+    aligned = not any(tensor.shape[-1] % (8 if half else 4) for tensor in (query, value))
     if fused and aligned and query.shape[1] == key.shape[1] and card.efficient(query.dtype):
         if attn_mask is not None:
             length = attn_mask.shape[-1]
@@ -197,11 +197,11 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 
 
 def _is_half(args: Any) -> bool:
-    return any(each.dtype in _HALVES for each in tensors_in(args[:1]))
+    return any(tensor.dtype in _HALVES for tensor in tensors_in(args[:1]))
 
 
 def _names_dtype(args: Any, kwargs: Any) -> bool:
-    return any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values()))
+    return any(isinstance(item, torch.dtype) for item in (*args, *kwargs.values()))
 
 
 def _cuda_autocasts(name: str) -> bool:

@@ -19,6 +19,7 @@ from rematch.planner.measure.recorder import StepRecorder
 from rematch.planner.measure.step import RecordedStep
 from rematch.planner.model.steps import BatchMaker, Loss, find_loss
 from rematch.planner.nested import map_tensors
+from rematch.planner.options import StepFailed, Unplannable
 from rematch.planner.precision import PRECISIONS, Dtypes
 
 _STEPS_KEPT = 4  # for the hints, which ask for the same few again. A recorded step is large.
@@ -61,7 +62,7 @@ class StepDriver:
             try:
                 with recorder.recording():
                     batch = map_tensors(recorder.on_device, self.batch(micro_batch))
-                    shapes = f"{map_tensors(lambda each: each.shape, batch)!r:.300}"
+                    shapes = f"{map_tensors(lambda tensor: tensor.shape, batch)!r:.300}"
                     recorder.begin_forward()
                     with dtypes.autocast():
                         held = self.loss(self.model, batch)
@@ -69,7 +70,7 @@ class StepDriver:
                     recorder.begin_backward()
                     loss.backward()
             except Exception as error:
-                raise ValueError(_describe(error, micro_batch, shapes)) from error
+                raise _failure(error, micro_batch, shapes) from error
         return recorder.step
 
 
@@ -99,11 +100,15 @@ def _undisturbed() -> Iterator[None]:
             gc.enable()
 
 
-def _describe(error: Exception, micro_batch: int, batch: str) -> str:
+def _failure(error: Exception, micro_batch: int, batch: str) -> Unplannable:
     frames = traceback.extract_tb(error.__traceback__)
     theirs = user_frames(frames)
     if isinstance(error, ValueError) and is_rematch(frames[-1]):
-        return str(error)
+        return (
+            Unplannable(error.problem, error.cure)
+            if isinstance(error, Unplannable)
+            else Unplannable(str(error))
+        )
     where = f" at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
     if "Trainer" in str(error):
         cure = "Planning runs `training_step` without a Trainer: give a `loss` that does not need one"
@@ -112,7 +117,5 @@ def _describe(error: Exception, micro_batch: int, batch: str) -> str:
             f"The batch was {batch}: give a `batch` and a `loss` that suit the model. Kernels "
             "outside torch's dispatcher, such as Triton's, need a custom op with a fake implementation"
         )
-    return (
-        f"a step with micro-batch {micro_batch} failed on fake tensors{where}: "
-        f"{type(error).__name__}: {error}\n{cure}"
-    )
+    problem = f"a step with micro-batch {micro_batch} failed on fake tensors{where}: {type(error).__name__}: {error}"
+    return StepFailed(problem, cure, where)

@@ -19,15 +19,15 @@ class AdamW8bit(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for each in (each for group in self.param_groups for each in group["params"]):
-            state, small = self.state[each], each.numel() < _SMALLEST
+        for item in (item for group in self.param_groups for item in group["params"]):
+            state, small = self.state[item], item.numel() < _SMALLEST
             for moment in () if state else "12":
                 state[f"state{moment}"] = torch.zeros_like(
-                    each, dtype=torch.float32 if small else torch.uint8
+                    item, dtype=torch.float32 if small else torch.uint8
                 )
                 if not small:
-                    state[f"absmax{moment}"] = each.new_zeros(-(-each.numel() // _BLOCK), dtype=torch.float32)
-            _update(each, state)
+                    state[f"absmax{moment}"] = item.new_zeros(-(-item.numel() // _BLOCK), dtype=torch.float32)
+            _update(item, state)
 
 
 def without_kernels(optimizer: Any) -> None:

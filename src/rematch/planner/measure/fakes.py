@@ -53,7 +53,7 @@ class _Fake(LightFake):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         inputs = tensors_in((args, kwargs))
-        maker = next(each.maker for each in inputs if isinstance(each, _Fake))
+        maker = next(value.maker for value in inputs if isinstance(value, _Fake))
         return maker.run(op, args, kwargs, inputs, call_key(op, args, kwargs))
 
 
@@ -88,9 +88,9 @@ class Fakes:
         if known := self._results.get(key):
             return self._rebuild(known[1], inputs)
         storages: dict[int, torch.UntypedStorage] = {}
-        twins = {id(each): self._twin(each, storages) for each in inputs}
-        result = self._work_out(op, *map_tensors(lambda each: twins[id(each)], (args, kwargs)))
-        places = list(enumerate(twins[id(each)] for each in inputs))[::-1]
+        twins = {id(tensor): self._twin(tensor, storages) for tensor in inputs}
+        result = self._work_out(op, *map_tensors(lambda tensor: twins[id(tensor)], (args, kwargs)))
+        places = list(enumerate(twins[id(tensor)] for tensor in inputs))[::-1]
         itself = {id(twin): at for at, twin in places}
         sources = {id(twin.untyped_storage()): at for at, twin in places}
 
@@ -99,7 +99,7 @@ class Fakes:
             return _ResultLayout(Layout.of(tensor), source, id(tensor) in itself)
 
         layouts = map_tensors(describe, result)
-        reshaped = [each for each in inputs if Layout.of(twins[id(each)]) != Layout.of(each)]
+        reshaped = [tensor for tensor in inputs if Layout.of(twins[id(tensor)]) != Layout.of(tensor)]
         for each in reshaped:
             self._reshape(each, Layout.of(twins[id(each)]))
         if key is not None and not reshaped:
@@ -118,7 +118,7 @@ class Fakes:
     def _work_out(self, op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if op.name() == "aten::_grouped_mm" and args[0].dtype != torch.bfloat16:
             # The shape function takes only bfloat16, though the kernels take any float.
-            halves = [self.new(Layout.of(each)._replace(dtype=torch.bfloat16)) for each in args[:2]]
+            halves = [self.new(Layout.of(arg)._replace(dtype=torch.bfloat16)) for arg in args[:2]]
             shape = Layout.of(self._work_out(op, [*(self._twin(h, {}) for h in halves), *args[2:]], kwargs))
             return self.new(shape._replace(dtype=args[0].dtype))
         return self._mode.run(op, args, kwargs)
@@ -133,7 +133,9 @@ class Fakes:
     def _rebuild(self, layouts: Any, inputs: list[torch.Tensor]) -> Any:
         if type(layouts) is not _ResultLayout:
             several = isinstance(layouts, list | tuple)
-            return type(layouts)([self._rebuild(each, inputs) for each in layouts]) if several else layouts
+            return (
+                type(layouts)([self._rebuild(layout, inputs) for layout in layouts]) if several else layouts
+            )
         if layouts.source is None:
             return self.new(layouts.layout)
         if layouts.same:

@@ -9,7 +9,7 @@ _TORCH, _REMATCH = (f"{importlib.resources.files(package)}{os.sep}" for package 
 
 def user_frames(frames: StackSummary) -> list[FrameSummary]:
     """Other libraries count as the user's, because the model is often theirs."""
-    return [each for each in frames if not each.filename.startswith((_TORCH, _REMATCH))]
+    return [frame for frame in frames if not frame.filename.startswith((_TORCH, _REMATCH))]
 
 
 def is_rematch(frame: FrameSummary) -> bool:

@@ -61,9 +61,9 @@ class BlockMarks:
             def arrived(_: object) -> None:
                 call.backward = call.backward or self.tape.mark()
 
-            for each in () if path else tensors_in(output):
-                if each.grad_fn is not None and all(each is not other for other in given):
-                    each.register_hook(arrived)
+            for tensor in () if path else tensors_in(output):
+                if tensor.grad_fn is not None and all(tensor is not other for other in given):
+                    tensor.register_hook(arrived)
             return output
 
         return marked

@@ -15,7 +15,7 @@ from rematch.planner.measure.fakes import Fakes
 from rematch.planner.measure.step import TensorSpec
 from rematch.planner.measure.tape import NEVER
 from rematch.planner.measure.writer import TapeWriter
-from rematch.planner.options import one_of
+from rematch.planner.options import Unplannable, one_of
 
 OptimizerMaker = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 _NAMED: dict[str, OptimizerMaker] = {
@@ -58,7 +58,7 @@ def measure_update(
         with writer, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of the CPU, which the fake tensors seem to be on
             optimizer = make(parameters)
-            if not {id(each) for each in parameters} >= {
+            if not {id(parameter) for parameter in parameters} >= {
                 id(p) for g in optimizer.param_groups for p in g["params"]
             }:
                 raise ValueError("it must optimize the parameters that it is given")
@@ -72,8 +72,9 @@ def measure_update(
             second = tape.mark()
             optimizer.step()
     except Exception as error:
-        raise ValueError(f"the optimizer failed on fake tensors: {type(error).__name__}: {error}") from error
-    state = sum(each.size for each in tape.buffers if each.death == NEVER)
-    held = curve([(each.birth, each.death, each.size) for each in tape.buffers], tape.now)
+        problem = f"the optimizer failed on fake tensors: {type(error).__name__}: {error}"
+        raise Unplannable(problem, in_optimizer=True) from error
+    state = sum(buffer.size for buffer in tape.buffers if buffer.death == NEVER)
+    held = curve([(buffer.birth, buffer.death, buffer.size) for buffer in tape.buffers], tape.now)
     name = type(optimizer).__name__ + (" (fused)" if optimizer.defaults.get("fused") else "")
     return Update(name, state, int(held.max()) - state, sum(map(hardware.seconds, tape.ops[second:])))

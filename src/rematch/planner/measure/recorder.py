@@ -50,8 +50,8 @@ class StepRecorder:
         self._as_on_cuda = AsOnCuda(kernels) if cuda else None
         self._writer = TapeWriter(fakes, cuda)
         self.step = RecordedStep(self._writer.tape, self._weights())
-        self.step.adapters = any(hasattr(each, "peft_config") for each in model.modules())
-        if any(isinstance(each, QuantizedLinear) for each in model.modules()):
+        self.step.adapters = any(hasattr(module, "peft_config") for module in model.modules())
+        if any(isinstance(module, QuantizedLinear) for module in model.modules()):
             self.step.unnumbered = frozenset({"mm"})
         self._marks = BlockMarks(self._writer, self.step)
         self._modes = ExitStack()
@@ -67,7 +67,7 @@ class StepRecorder:
     def recording(self) -> Iterator[None]:
         blocks = list(self._blocks.values())
         buffers = [dict(block.named_buffers()) for block in blocks]
-        self.step.constant_bytes = sum(each.nbytes for each in self._model.buffers())
+        self.step.constant_bytes = sum(tensor.nbytes for tensor in self._model.buffers())
         self._marks.attach(self._model, blocks)
         names = ResultNames(self.step)
         for block in blocks:
@@ -99,19 +99,19 @@ class StepRecorder:
         self.step.backward = self.step.tape.mark()
 
     def _weights(self) -> list[Weight]:
-        owners: dict[int, set[int | None]] = {id(each): set() for each in self._model.parameters()}
+        owners: dict[int, set[int | None]] = {id(parameter): set() for parameter in self._model.parameters()}
         inside = {module: at for at, block in enumerate(self._blocks.values()) for module in block.modules()}
         for module in self._model.modules():
-            for each in module.parameters(recurse=False):
-                owners[id(each)].add(inside.get(module))
+            for parameter in module.parameters(recurse=False):
+                owners[id(parameter)].add(inside.get(module))
         return [
             Weight(
-                tuple(each.shape),
-                self._dtypes.stored(each.dtype),
-                self._dtypes.computed(each.dtype),
-                owners[id(each)].pop() if len(owners[id(each)]) == 1 else None,
+                tuple(parameter.shape),
+                self._dtypes.stored(parameter.dtype),
+                self._dtypes.computed(parameter.dtype),
+                owners[id(parameter)].pop() if len(owners[id(parameter)]) == 1 else None,
             )
-            for each in self._model.parameters()
+            for parameter in self._model.parameters()
         ]
 
     def _stand_in(self, tensor: torch.Tensor, registered: bool) -> torch.Tensor:

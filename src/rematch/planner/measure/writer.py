@@ -25,6 +25,7 @@ from rematch.planner.measure.tape import NEVER, Buffer, OpCost, Save, Tape
 from rematch.planner.model.refusals import ONLY_DATA_PARALLEL
 from rematch.planner.nested import map_tensors, tensors_in
 from rematch.planner.ops import arguments, name_of
+from rematch.planner.options import Unplannable
 
 _LARGEST_COMPUTED = {True: 1 << 12, False: 1 << 22}  # elements, by whether they are floats
 _CUDA_ALLOCATION_UNIT = 512
@@ -86,7 +87,7 @@ class TapeWriter(DispatchMode):
     def _write(self, op: Operator, types: Any, args: Any, kwargs: Any) -> Any:
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
-        if name_of(op) in _BETWEEN_PARTS or any(each.__name__ == "DTensor" for each in types):
+        if name_of(op) in _BETWEEN_PARTS or any(item.__name__ == "DTensor" for item in types):
             raise ValueError(
                 f"{_user_line()} works on a part of the model or of a sample, and {ONLY_DATA_PARALLEL}"
             )
@@ -95,7 +96,7 @@ class TapeWriter(DispatchMode):
         inputs = tensors_in((*args, *kwargs.values()))
         changed = written_arguments(op, args, kwargs, statistics=False)
         key = call_key(op, args, kwargs)
-        old = set() if op is _LIFT else {id(each.untyped_storage()) for each in inputs}
+        old = set() if op is _LIFT else {id(tensor.untyped_storage()) for tensor in inputs}
         result = self._run(op, args, kwargs, inputs, changed, key)
 
         for tensor in changed:
@@ -129,16 +130,16 @@ class TapeWriter(DispatchMode):
             return op(*args, **kwargs)
         known = (
             real
-            and all(each.is_cpu and each.untyped_storage() not in self._stale for each in inputs)
-            and all(self.buffer_of(each) for each in changed)  # the user's own tensors are never written
+            and all(tensor.is_cpu and tensor.untyped_storage() not in self._stale for tensor in inputs)
+            and all(self.buffer_of(tensor) for tensor in changed)  # the user's own tensors are never written
             and kwargs.get("generator") is None
         )
         reads_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
         if known and reads_values and name_of(op) != "index":
             return op(*args, **kwargs)
         args = self._resolve_masks(op, args)
-        stand_ins = {id(each): self._fakes.like(each) for each in tensors_in((args, kwargs))}
-        fake_args, fake_kwargs = map_tensors(lambda each: stand_ins[id(each)], (args, kwargs))
+        stand_ins = {id(tensor): self._fakes.like(tensor) for tensor in tensors_in((args, kwargs))}
+        fake_args, fake_kwargs = map_tensors(lambda tensor: stand_ins[id(tensor)], (args, kwargs))
         key = None if name_of(op) == "index" else key
         result = self._run_fake(op, fake_args, fake_kwargs, tensors_in((fake_args, fake_kwargs)), key)
         if known and all(t.numel() <= _LARGEST_COMPUTED[t.is_floating_point()] for t in tensors_in(result)):
@@ -146,12 +147,12 @@ class TapeWriter(DispatchMode):
             if name_of(op) == "rand" and result.numel() == 1:
                 result.fill_(1 - torch.finfo(result.dtype).eps)  # LayerDrop then drops no layer
             return result
-        for each in (each for each in changed if not is_fake(each)):
-            self._stale.add(each.untyped_storage())
-            if self.buffer_of(each) and each.shape != stand_ins[id(each)].shape:
-                each.resize_(stand_ins[id(each)].shape)
-        originals = {id(stand_ins[id(each)]): each for each in changed}
-        return map_tensors(lambda each: originals.get(id(each), each), result)
+        for tensor in (tensor for tensor in changed if not is_fake(tensor)):
+            self._stale.add(tensor.untyped_storage())
+            if self.buffer_of(tensor) and tensor.shape != stand_ins[id(tensor)].shape:
+                tensor.resize_(stand_ins[id(tensor)].shape)
+        originals = {id(stand_ins[id(tensor)]): tensor for tensor in changed}
+        return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
 
     def _resolve_masks(self, op: Operator, args: Any) -> Any:
         """Index by positions in place of a mask whose values are known, so that the shape is known too."""
@@ -191,10 +192,10 @@ class TapeWriter(DispatchMode):
                 masks = index is not None and index.dtype == torch.bool
                 indices += [self._filled((index.numel(),), torch.int64)] * index.dim() if masks else [index]
             return self._fakes.run(op, (first, indices), kwargs, tensors_in((first, indices)), None)
-        raise ValueError(
-            f"{where} needs the values in a tensor ({op}), and planning computes none that depend on "
-            "weights. Pass a `loss` that avoids this line, or a form of the model with fixed shapes, such as "
-            "experts that use grouped_mm or a fixed capacity"
+        raise Unplannable(
+            f"{where} needs the values in a tensor ({op}), and planning computes none that depend on weights.",
+            "Pass a `loss` that avoids this line, or a form of the model with fixed shapes, such as experts that use "
+            "grouped_mm or a fixed capacity",
         )
 
     def _filled(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

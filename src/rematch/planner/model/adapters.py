@@ -46,8 +46,8 @@ def add_lora(model: nn.Module, rank: int, targets: Sequence[str]) -> nn.Module:
 def without_adapters(model: nn.Module) -> nn.Module:
     """In place. Returns the model, or what it wrapped if it was peft's."""
     library = sys.modules.get("peft")
-    wrappers = [each for each in model.modules() if library and isinstance(each, library.PeftModel)]
-    bare = {each: each.unload() for each in wrappers}
+    wrappers = [module for module in model.modules() if library and isinstance(module, library.PeftModel)]
+    bare = {wrapper: wrapper.unload() for wrapper in wrappers}
     if model in bare:
         return bare[model]
     layers.put(model, bare)

@@ -15,10 +15,10 @@ def find_blocks(model: nn.Module, classes: Iterable[type | str] | type | str | N
         found = list(_listed(model, "")) or list(_repeated(model, ""))
     else:
         wanted = [classes] if isinstance(classes, type | str) else list(classes)
-        names = {each if isinstance(each, str) else each.__name__ for each in wanted}
+        names = {item if isinstance(item, str) else item.__name__ for item in wanted}
         present = {name for module in model.modules() if module is not model for name in _ancestry(module)}
         if missing := names - present:
-            common = Counter(type(each).__name__ for each in model.modules() if _is_layer(each))
+            common = Counter(type(module).__name__ for module in model.modules() if _is_layer(module))
             raise ValueError(
                 f"the model holds no {', '.join(sorted(missing))}; "
                 f"its commonest classes are {', '.join(name for name, _ in common.most_common(6)) or 'built in'}"
@@ -67,12 +67,12 @@ def _of_classes(module: nn.Module, prefix: str, names: set[str]) -> Iterator[tup
 
 
 def _ancestry(module: nn.Module) -> set[str]:
-    return {each.__name__ for each in type(module).__mro__}
+    return {kind.__name__ for kind in type(module).__mro__}
 
 
 def _is_layer(module: nn.Module) -> bool:
     """It has weights, and is more than one of torch's single operations."""
-    built_in = any(each.__module__.startswith("torch.nn.") for each in type(module).__mro__[:-2])
+    built_in = any(kind.__module__.startswith("torch.nn.") for kind in type(module).__mro__[:-2])
     single = built_in and next(module.children(), None) is None
     return not single and next(module.parameters(), None) is not None
 

@@ -23,7 +23,7 @@ class FusedLoss:
             if torch.is_grad_enabled():  # a reference model's pass goes on
                 raise _HeadReached(_HeadAndLoss.apply(args[0], head.weight, head.bias))
 
-        hooks = [each.register_forward_pre_hook(fuse) for each in _heads(model)]
+        hooks = [module.register_forward_pre_hook(fuse) for module in _heads(model)]
         try:
             self.loss(model, batch)
         except _HeadReached as reached:
@@ -41,7 +41,9 @@ class _HeadReached(BaseException):
 def _heads(model: nn.Module) -> list[nn.Module]:
     """peft keeps the frozen original beside a head that it trains in full."""
     head = layers.head_of(model)
-    found = [each for each in (head.modules() if head is not None else ()) if isinstance(each, nn.Linear)]
+    found = [
+        module for module in (head.modules() if head is not None else ()) if isinstance(module, nn.Linear)
+    ]
     if not found or hasattr(head, "lora_A") or isinstance(found[0], QuantizedLinear):
         raise ValueError(
             "--loss fused needs a model that ends in a linear head, neither quantised nor with an adapter"
@@ -61,8 +63,8 @@ class _HeadAndLoss(torch.autograd.Function):
         chunk = 1 << (-(-len(rows) // chunks) - 1).bit_length()
         to_rows = torch.zeros_like(rows)
         to_weight, to_bias = (
-            torch.zeros_like(each) if each is not None and each.requires_grad else None
-            for each in (weight, bias)
+            torch.zeros_like(tensor) if tensor is not None and tensor.requires_grad else None
+            for tensor in (weight, bias)
         )
         for part, to_part in zip(rows.split(chunk), to_rows.split(chunk), strict=True):
             logits = F.linear(part, weight, bias).exp_()
@@ -76,4 +78,4 @@ class _HeadAndLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        return tuple(each if each is None else each.mul_(gradient) for each in ctx.saved_tensors)
+        return tuple(tensor if tensor is None else tensor.mul_(gradient) for tensor in ctx.saved_tensors)

@@ -45,12 +45,12 @@ def build(name: str) -> tuple[Any, torch.dtype | None]:
         raise ValueError(f"cannot read the config of {name!r}: {error}") from error
     dtype = getattr(torch, str(saved.get("dtype") or saved.get("torch_dtype")), None)
 
-    named = [getattr(transformers, each, None) for each in config.architectures or ()]
+    named = [getattr(transformers, architecture, None) for architecture in config.architectures or ()]
     autos = [getattr(transformers, f"AutoModelFor{task}") for task in _AUTO_CLASSES]
     if config.is_encoder_decoder:
         autos = autos[1:]
     autos.append(transformers.AutoModel)
-    makers = [each._from_config for each in named if each] + [each.from_config for each in autos]
+    makers = [item._from_config for item in named if item] + [auto.from_config for auto in autos]
     failures = []
     for make in makers:
         try:
@@ -73,7 +73,7 @@ def untie_as_loaded(model: Any, saved: Mapping[str, Any], folder: Path | None = 
     there is one, else `saved`, the config's file as a dict.
     """
     weight = getattr(head := model.get_output_embeddings(), "weight", None)
-    names = [name for name, each in model.named_parameters(remove_duplicate=False) if each is weight]
+    names = [name for name, item in model.named_parameters(remove_duplicate=False) if item is weight]
     if weight is None or len(names) < 2:
         return
     if folder and (files := sorted(folder.glob("model*.safetensors"))):
@@ -97,7 +97,7 @@ def _differ(files: list[Path], names: list[str]) -> bool:
             raise ValueError(
                 f"cannot read {file}: {error}. To plan without it, name the config.json"
             ) from error
-    return any(not torch.equal(each, rows[0]) for each in rows)
+    return any(not torch.equal(row, rows[0]) for row in rows)
 
 
 def kept_in_float32(model: nn.Module) -> list[str]:
@@ -112,10 +112,10 @@ def positions(model: nn.Module) -> int | None:
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
     if not isinstance(limit, int) or limit <= 0:
         return None
-    tables = [each for name, each in inner.named_modules() if name.endswith("position_embeddings")]
+    tables = [item for name, item in inner.named_modules() if name.endswith("position_embeddings")]
     # RoBERTa counts positions from one past its padding token.
     return limit - max(
-        (each.padding_idx + 1 for each in tables if getattr(each, "padding_idx", 0)), default=0
+        (table.padding_idx + 1 for table in tables if getattr(table, "padding_idx", 0)), default=0
     )
 
 

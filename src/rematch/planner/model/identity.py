@@ -57,7 +57,7 @@ def _describe_difference(model: nn.Module, block: str) -> str:
         return f"it has no module `{block}`"
     if not block:
         return "it differs outside the planned blocks, in its layers, their shapes or what is frozen"
-    own = [each for _, module in plain_modules(modules[block]) for each in parameters[module].values()]
+    own = [value for _, module in plain_modules(modules[block]) for value in parameters[module].values()]
     total, trainable = (sum(math.prod(shape) for shape, trains in own if trains or every) for every in (1, 0))
     return (
         f"its `{block}` ({_kind(modules[block])}, {total:,} parameters, {trainable:,} trainable) "
@@ -67,7 +67,7 @@ def _describe_difference(model: nn.Module, block: str) -> str:
 
 def attention_kind(model: nn.Module) -> str:
     """What transformers' `attn_implementation` is for the outermost model that has one; else ""."""
-    kinds = (getattr(vars(each).get("config"), "_attn_implementation", None) for each in model.modules())
+    kinds = (getattr(vars(module).get("config"), "_attn_implementation", None) for module in model.modules())
     return next((kind for kind in kinds if isinstance(kind, str)), "")
 
 
@@ -76,7 +76,7 @@ def refuse_other_checkpointing(model: nn.Module) -> None:
         if is_checkpoint_wrapper(module):
             cure = "remove the checkpoint wrapper, or the strategy's activation_checkpointing_policy"
         elif vars(module).get("gradient_checkpointing") is True:
-            renamed = any(hasattr(each, "activation_checkpointing_disable") for each in model.modules())
+            renamed = any(hasattr(module, "activation_checkpointing_disable") for module in model.modules())
             cure = f"call model.{'activation' if renamed else 'gradient'}_checkpointing_disable()"
         else:
             continue

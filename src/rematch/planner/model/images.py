@@ -42,7 +42,7 @@ def count_tokens(model: Any, side: int) -> int:
     output = model.base_model.get_image_features(**pixels(model, side, 1))
     features = getattr(output, "pooler_output", output)
     parts = [features] if isinstance(features, torch.Tensor) else features
-    return sum(each.numel() // each.shape[-1] for each in parts)
+    return sum(part.numel() // part.shape[-1] for part in parts)
 
 
 def with_images(

@@ -8,7 +8,7 @@ from rematch.planner.model import huggingface
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
     """Those that are called as modules. `nn.MultiheadAttention` only reads the weight of its `out_proj`."""
-    uncalled = {each.out_proj for each in model.modules() if isinstance(each, nn.MultiheadAttention)}
+    uncalled = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
     return {
         name: module
         for name, module in model.named_modules()
@@ -39,5 +39,5 @@ def all_but_head(model: nn.Module) -> dict[str, nn.Module]:
 
 def put(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> None:
     """Under each name of a module that has several."""
-    for held in [children(each) for each in model.modules()]:
+    for held in [children(module) for module in model.modules()]:
         held.update({name: replacements[child] for name, child in held.items() if child in replacements})

@@ -122,8 +122,8 @@ def quantize(model: nn.Module, kind: str) -> None:
     found = _unless_skipped(layers.all_but_head(model), huggingface.kept_in_float32(model))
     if not found:
         raise ValueError("the model has no linear layer to quantise, besides its head")
-    frozen = [each for each in found if not each.weight.requires_grad]
-    layers.put(model, {each: _stand_in(each, kind) for each in frozen or found})
+    frozen = [item for item in found if not item.weight.requires_grad]
+    layers.put(model, {item: _stand_in(item, kind) for item in frozen or found})
 
 
 def quantize_as(model: nn.Module, config: Any) -> None:
@@ -141,7 +141,7 @@ def quantize_as(model: nn.Module, config: Any) -> None:
     skipped = given.get("llm_int8_skip_modules")
     found = layers.all_but_head(model) if skipped is None else layers.linear_layers(model)
     chosen = _unless_skipped(found, [*(skipped or ()), *huggingface.kept_in_float32(model)])
-    layers.put(model, {each: _stand_in(each, kind, dtype) for each in chosen})
+    layers.put(model, {item: _stand_in(item, kind, dtype) for item in chosen})
 
 
 def stand_ins_for_real_layers(model: nn.Module) -> dict[nn.Module, nn.Module]:

@@ -25,10 +25,16 @@ def refuse_unplannable(model: Any) -> None:
     if holds_fsdp(model):
         raise ValueError("plan before FSDP wraps the model, or on a copy built on the meta device")
     identity.refuse_other_checkpointing(model)
-    if any(isinstance(each, nn.UninitializedParameter) for each in model.parameters()):
+    if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
         raise ValueError("the model has lazy modules without shapes yet: run one batch through it first")
     if (
-        len(cards := {each.device for each in model.parameters() if each.device.type not in ("cpu", "meta")})
+        len(
+            cards := {
+                parameter.device
+                for parameter in model.parameters()
+                if parameter.device.type not in ("cpu", "meta")
+            }
+        )
         > 1
     ):
         raise ValueError(f"the model's layers lie on {len(cards)} devices, and {ONLY_DATA_PARALLEL}")

@@ -23,7 +23,7 @@ def batch_maker(model: nn.Module, batch: Any, seq_len: int | None) -> BatchMaker
         return _resizer(batch)
     if inner := huggingface.pretrained_inside(model):
         return huggingface.batch_maker(inner, seq_len)
-    if seq_len is None or not any(isinstance(each, nn.Embedding) for each in model.modules()):
+    if seq_len is None or not any(isinstance(module, nn.Embedding) for module in model.modules()):
         raise ValueError(
             "cannot tell what the model takes: give `batch`, an example or a function of the batch size "
             '(a factory returns {"model": ..., "batch": ...}), or --seq-len for a model that takes tokens'
@@ -47,8 +47,10 @@ def _takes_length(batch: Callable[..., Any]) -> bool:
 
 
 def _resizer(example: Any) -> BatchMaker:
-    example = map_tensors(lambda each: each.detach() if each.is_meta else each.detach().cpu(), example)
-    sizes = [len(each) for each in tensors_in(example) if each.dim()]
+    example = map_tensors(
+        lambda tensor: tensor.detach() if tensor.is_meta else tensor.detach().cpu(), example
+    )
+    sizes = [len(tensor) for tensor in tensors_in(example) if tensor.dim()]
     if not sizes or not sizes[0]:
         raise ValueError("`batch` holds no sample: give tensors, or a function of the batch size")
 
@@ -73,7 +75,7 @@ def default_loss(model: Any, batch: Any) -> Any:
     loss = find_loss(output)
     if loss is not None:
         return loss
-    first = next((each for each in tensors_in(output) if each.requires_grad), None)
+    first = next((tensor for tensor in tensors_in(output) if tensor.requires_grad), None)
     if first is None:
         raise ValueError("nothing that the model returns needs a gradient: unfreeze a weight, or give `loss`")
     tokens = isinstance(batch, torch.Tensor) and not batch.is_floating_point()

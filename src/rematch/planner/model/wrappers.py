@@ -25,7 +25,7 @@ def plain_modules(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.
 
 
 def holds_fsdp(model: nn.Module) -> bool:
-    return any(FSDP_WRAPPED in children(each) or is_fsdp2(each) for each in model.modules())
+    return any(FSDP_WRAPPED in children(module) or is_fsdp2(module) for module in model.modules())
 
 
 def is_checkpoint_wrapper(module: nn.Module) -> bool:

@@ -32,9 +32,9 @@ class Unit:
     def weight_gradients(self) -> list[tuple[int, int]]:
         """For each trained weight, the tick at which its whole gradient is complete, and its bytes."""
         return [
-            (each.gradient, math.prod(each.shape) * each.computed.itemsize)
-            for each in self.weights
-            if each.gradient is not None
+            (weight.gradient, math.prod(weight.shape) * weight.computed.itemsize)
+            for weight in self.weights
+            if weight.gradient is not None
         ]
 
 
@@ -144,7 +144,7 @@ class Parallelism(ABC):
         for weight in step.weights:
             units[weight.block].weights.append(weight)
         for unit in units.values():
-            ticks = [each.gradient for each in unit.weights if each.gradient is not None]
+            ticks = [weight.gradient for weight in unit.weights if weight.gradient is not None]
             unit.reduce = max(ticks, default=max((call.done for call in unit.calls), default=step.update))
             for each in unit.weights:
                 count = self._elements(each)

@@ -112,7 +112,7 @@ class Fsdp(Parallelism):
             for unit in work.units
             if (ticks := [call.backward for call in unit.calls if call.backward])
         ]
-        backwards.sort(key=lambda each: each[0])
+        backwards.sort(key=lambda item: item[0])
 
         spans = [(step.forward, root.reduce + longer if root.gradient else step.update, root.gathered)]
         spans += [(start, end, unit.gathered) for start, end, unit in runs]
@@ -164,8 +164,8 @@ class Fsdp1(Fsdp):
 
     def optimized(self, trained: list[Weight]) -> list[TensorSpec]:
         flat: Counter[tuple[int | None, torch.dtype]] = Counter()
-        for each in trained:
-            flat[each.block, each.stored] += math.prod(each.shape)
+        for weight in trained:
+            flat[weight.block, weight.stored] += math.prod(weight.shape)
         return [((-(-size // self.shards),), dtype) for (_, dtype), size in flat.items()]
 
     def notes(self, work: Workload) -> list[str]:
@@ -181,7 +181,7 @@ class Fsdp1(Fsdp):
         """The flat gradient covers the whole unit, frozen weights too, unless peft wraps the others apart."""
         if step.adapters:
             return weight.gradient is not None
-        return any(each.gradient is not None for each in unit.weights)
+        return any(weight.gradient is not None for weight in unit.weights)
 
     def _gather_buffers(
         self, work: Workload, forwards: list[_Forward], backwards: list[tuple[int, Unit]]
@@ -219,7 +219,7 @@ class Fsdp2(Fsdp):
         return False
 
     def optimized(self, trained: list[Weight]) -> list[TensorSpec]:
-        return [(self._slice(each), each.stored) for each in trained]
+        return [(self._slice(weight), weight.stored) for weight in trained]
 
     def _slice(self, weight: Weight) -> tuple[int, ...]:
         rows, *rest = weight.shape or (1,)

@@ -30,7 +30,7 @@ class _Replicated(Parallelism):
         return asked
 
     def optimized(self, trained: list[Weight]) -> list[TensorSpec]:
-        return [(each.shape, each.stored) for each in trained]
+        return [(weight.shape, weight.stored) for weight in trained]
 
     def turns(self, accumulation: int) -> list[Turn]:
         return [Turn(follows=accumulation > 1, reduces=True)]

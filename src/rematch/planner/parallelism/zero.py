@@ -68,9 +68,9 @@ class Zero(Parallelism):
         return weight.gradient is not None
 
     def _gradients(self, work: Workload) -> _Gradients:
-        trained = [each for each in work.step.weights if each.gradient is not None]
-        arrivals = sorted((each.gradient or 0, self._elements(each)) for each in trained)
-        itemsize = max((each.computed.itemsize for each in trained), default=_MASTER)
+        trained = [weight for weight in work.step.weights if weight.gradient is not None]
+        arrivals = sorted((weight.gradient or 0, self._elements(weight)) for weight in trained)
+        itemsize = max((weight.computed.itemsize for weight in trained), default=_MASTER)
         return _Gradients(arrivals or [(work.step.backward, 0)], itemsize, self.optimized(trained)[0][0][0])
 
     def _flushes(self, gradients: _Gradients) -> list[tuple[int, int, int]]:
@@ -153,7 +153,7 @@ class _WholeWeights(Zero):
     def _own_elements(self, work: Workload, share: int) -> int:
         """The most that any device has in the weights that reach into its share."""
         own, start = [0] * self.devices, 0
-        for count in (self._elements(each) for each in work.step.weights if each.gradient is not None):
+        for count in (self._elements(weight) for weight in work.step.weights if weight.gradient is not None):
             for device in range(start // share, -(-(start + count) // share)):
                 own[device] += count
             start += count
@@ -242,7 +242,7 @@ class Zero3(Zero):
 
     def traffic(self, work: Workload, reduces: bool) -> Traffic:
         gradients, hardware = self._gradients(work), work.hardware
-        sizes = [self._size(each) for each in work.step.weights if not self._persists(each)]
+        sizes = [self._size(weight) for weight in work.step.weights if not self._persists(weight)]
         kept = sum(map(self._size, self._kept(work)))
         whole = sum(sizes)
         gather = self._ring(work, whole) + len(sizes) * (self.devices - 1) * hardware.hop_seconds
@@ -273,35 +273,37 @@ class Zero3(Zero):
     def _kept(self, work: Workload) -> list[Weight]:
         """The last weights stay gathered, because the backward is back at them within the reuse distance."""
         kept, distance = [], 0
-        for each in reversed(work.step.weights):
+        for weight in reversed(work.step.weights):
             if distance >= self.settings.max_reuse_distance:
                 break
-            distance += 2 * self._elements(each)
-            kept += [] if self._persists(each) else [each]
+            distance += 2 * self._elements(weight)
+            kept += [] if self._persists(weight) else [weight]
         return kept
 
     def _gathered(self, work: Workload) -> list[Span]:
         """Every module prefetches more than it uses, so gathering runs ahead until the limit on live weights."""
         step, settings = work.step, self.settings
-        done = {id(each): each.gradient or unit.reduce for unit in work.units for each in unit.weights}
-        passing = [each for each in step.weights if not self._persists(each)]
-        passing.sort(key=lambda each: done[id(each)])
-        spans = [(0, step.update, sum(self._size(each) for each in step.weights if self._persists(each)))]
+        done = {id(weight): weight.gradient or unit.reduce for unit in work.units for weight in unit.weights}
+        passing = [weight for weight in step.weights if not self._persists(weight)]
+        passing.sort(key=lambda weight: done[id(weight)])
+        spans = [
+            (0, step.update, sum(self._size(weight) for weight in step.weights if self._persists(weight)))
+        ]
         by_block: Counter[int | None] = Counter()
-        for each in passing:
-            by_block[each.block] += 0 if each.block is None else self._elements(each)
+        for weight in passing:
+            by_block[weight.block] += 0 if weight.block is None else self._elements(weight)
         block = max(by_block.values(), default=0)
         ahead = settings.max_live_parameters if settings.prefetch_bucket_size else 0
         limit = max(ahead, sum(map(self._elements, self._kept(work))), block)
         # The backward frees each weight at its gradient, which makes room for the next that it will need.
         start, live, oldest = step.forward, 0, 0
-        for each in passing:
+        for weight in passing:
             while live and live >= limit:
                 start = done[id(passing[oldest])] + 1
                 live -= self._elements(passing[oldest])
                 oldest += 1
-            live += self._elements(each)
-            spans.append((start, done[id(each)] + 1, self._size(each)))
+            live += self._elements(weight)
+            spans.append((start, done[id(weight)] + 1, self._size(weight)))
         return spans + self._prefetch_buffers(work, passing)
 
     def _prefetch_buffers(self, work: Workload, passing: list[Weight]) -> list[Span]:
@@ -309,7 +311,7 @@ class Zero3(Zero):
         step, bucket = work.step, self.settings.prefetch_bucket_size
         if bucket <= min(map(self._elements, passing), default=bucket):
             return []
-        itemsize = max(each.computed.itemsize for each in passing)
+        itemsize = max(weight.computed.itemsize for weight in passing)
         whole = sum(map(self._elements, passing))
         again = whole - sum(map(self._elements, self._kept(work)))
         end = max((call.end for call in step.calls), default=step.backward)

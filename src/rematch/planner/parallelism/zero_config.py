@@ -66,7 +66,7 @@ def read_zero_config(config: Mapping[str, Any]) -> ZeroConfig:
         if device == "cpu" and (stage == 3 or what == "optimizer"):  # the other stages ignore offload_param
             offload.add(what)
     overlap, *sizes = fields(ZeroSettings)
-    counts = {each.name: _count(zero, each.name, getattr(ZeroSettings, each.name)) for each in sizes}
+    counts = {size.name: _count(zero, size.name, getattr(ZeroSettings, size.name)) for size in sizes}
     return ZeroConfig(stage, frozenset(offload), ZeroSettings(zero.get(overlap.name), **counts))
 
 

@@ -53,7 +53,7 @@ class Replay:
         self.call, self.tick, self.done = call, call.recompute, call.done
         self.stop = max(save.tick for save in call.saves)
         self.ops = step.tape.ops[call.start : self.stop]
-        self.buffers = [each for each in call.born if each.birth < self.stop]
+        self.buffers = [buffer for buffer in call.born if buffer.birth < self.stop]
         self.scratch = [(at, at + 1, op.scratch) for at, op in enumerate(self.ops) if op.scratch]
         self.spared: set[Save] = set()  # holds that checkpointing does away with
         self.needed: dict[Buffer, int] = {}  # what it makes again for them, and until when that is held
@@ -65,10 +65,10 @@ class Replay:
             elif save.buffer in offloaded:
                 self.spared.add(save)
         self.inspected = {save.buffer for save in self.spared if save.buffer and step.loop.is_checked}
-        copied = (each.size for each in call.constants if each.size <= LARGEST_GUESS)
+        copied = (buffer.size for buffer in call.constants if buffer.size <= LARGEST_GUESS)
         self.copied = sum(copied) if step.loop.is_checked else 0
-        self.inputs = [each for each in call.inputs if each not in offloaded]
-        self.offloaded = sum(each.size for each in set(call.inputs)) if offloads else 0
+        self.inputs = [buffer for buffer in call.inputs if buffer not in offloaded]
+        self.offloaded = sum(buffer.size for buffer in set(call.inputs)) if offloads else 0
         # Every checkpoint saves the CPU generator's state, which counts only if the device is the CPU.
         self.random_state = 0 if hardware.cuda else torch.get_rng_state().nbytes
 
@@ -80,28 +80,30 @@ class Replay:
         self.flops = sum(op.flops for op in self.ops)
 
         results = defaultdict(list)
-        for each in self.buffers:
-            results[each.birth].append(each)
+        for buffer in self.buffers:
+            results[buffer.birth].append(buffer)
         seen: Counter[str] = Counter()
         self.keepable: dict[str, Keepable] = {}
         for tick, op in enumerate(self.ops, call.start):
             if op.family:
                 numbered = op.family not in step.unnumbered
-                if numbered and not op.random and not any(each.rewritten for each in results[tick]):
+                if numbered and not op.random and not any(buffer.rewritten for buffer in results[tick]):
                     name = f"{op.family}.{seen[op.family]}"
                     self.keepable[name] = Keepable(results[tick], hardware.seconds(op), op.flops)
                 seen[op.family] += 1
 
     def kept(self, keep: frozenset[str]) -> set[Buffer]:
-        return {each for name in keep for each in self.keepable[name].buffers}
+        return {buffer for name in keep for buffer in self.keepable[name].buffers}
 
     def holds(self, keep: frozenset[str]) -> list[tuple[Buffer, int]]:
-        return [(each, self.done) for each in self.inputs] + [(b, self.tick) for b in self.kept(keep)]
+        return [(buffer, self.done) for buffer in self.inputs] + [(b, self.tick) for b in self.kept(keep)]
 
     def cost(self, keep: frozenset[str]) -> Cost:
         kept = [self.keepable[name] for name in sorted(keep)]
-        seconds = self.seconds - sum(each.seconds for each in kept) + (self.policy_seconds if keep else 0)
-        flops = self.flops - sum(each.flops for each in kept)
+        seconds = (
+            self.seconds - sum(keepable.seconds for keepable in kept) + (self.policy_seconds if keep else 0)
+        )
+        flops = self.flops - sum(keepable.flops for keepable in kept)
         # A policy sees each op of both passes, which is taken to cost the host as much as launching it.
         return Cost(max(seconds, 0.0), max(flops, 0.0), self.launching * (3 if keep else 1), self.offloaded)
 
@@ -109,14 +111,14 @@ class Replay:
         """The recomputation takes one tick, which is charged its peak. What it rebuilds is held after that."""
         kept, start, state = self.kept(keep), self.call.start, self.random_state
         inner = list(self.scratch)
-        for each in self.buffers:
-            death = self.stop + 1 if each in self.needed else each.death
-            inner.append((0 if each in kept else each.birth - start, death - start, each.size))
+        for buffer in self.buffers:
+            death = self.stop + 1 if buffer in self.needed else buffer.death
+            inner.append((0 if buffer in kept else buffer.birth - start, death - start, buffer.size))
         peak = int(curve(inner, self.stop - start + 1).max())
-        made = [(self.tick + 1, until, each.size) for each, until in self.needed.items()]
+        made = [(self.tick + 1, until, buffer.size) for buffer, until in self.needed.items()]
         fetched = (self.tick, max(self.done, self.tick + 1), self.offloaded)
         end = self.call.end
-        made += [(each.death, end, each.size) for each in self.inspected - kept if each.death < end]
+        made += [(buffer.death, end, buffer.size) for buffer in self.inspected - kept if buffer.death < end]
         return [
             (self.tick, self.tick + 1, peak + state),
             *made,
@@ -139,22 +141,24 @@ class Activations:
         self._saves: list[list[Save]] = [[] for _ in calls]
         for call in step.calls:
             self._saves[call.block] += call.saves
-            for each in call, *call.parts:
-                calls[call.block][each.path].append(each)
+            for run in call, *call.parts:
+                calls[call.block][run.path].append(run)
         # For each block, the modules that can be checkpointed.
         self.replays = [
             {
                 path: [
                     Replay(call, step, hardware, shared, offloads)
-                    for call in each
+                    for call in item
                     if call.recompute is not None
                 ]
-                for path, each in block.items()
-                if any(call.recompute for call in each) and not any(map(_loses_its_input, each))
+                for path, item in block.items()
+                if any(call.recompute for call in item) and not any(map(_loses_its_input, item))
             }
             for block in calls
         ]
-        self._floor = {each: each.death for each in step.tape.buffers}  # the earliest death under any choice
+        self._floor = {
+            buffer: buffer.death for buffer in step.tape.buffers
+        }  # the earliest death under any choice
         _extend(self._floor, [(save.buffer, save.release) for save in step.saves if save.buffer])
         self._unplanned = self._ends([KEEP_ALL] * len(calls))
         self._scratch = [(at, at + 1, op.scratch) for at, op in enumerate(step.tape.ops) if op.scratch]
@@ -165,13 +169,13 @@ class Activations:
         head_end = min((call.backward for call in calls if call.backward), default=self.ticks)
         spans: dict[MemoryKind, list[Span]] = defaultdict(list, {"workspace": self._scratch})
         kind: MemoryKind
-        for each, end in self._ends(choices).items():
-            in_head = head_start <= each.birth < head_end
-            kind = "gradients" if each in self.step.gradients else "logits" if in_head else "activations"
-            spans[kind].append((each.birth, end, each.size))
+        for buffer, end in self._ends(choices).items():
+            in_head = head_start <= buffer.birth < head_end
+            kind = "gradients" if buffer in self.step.gradients else "logits" if in_head else "activations"
+            spans[kind].append((buffer.birth, end, buffer.size))
         for replay, keep in self._replayed(enumerate(choices)):
             spans["recomputation"] += replay.spans(keep)
-        return {kind: curve(each, self.ticks) for kind, each in spans.items()}
+        return {kind: curve(item, self.ticks) for kind, item in spans.items()}
 
     def cost(self, choices: Iterable[tuple[int, Choice]]) -> Cost:
         costs = [replay.cost(keep) for replay, keep in self._replayed(choices)]
@@ -185,27 +189,29 @@ class Activations:
         """Inputs of several blocks, such as a mask, and how long checkpointing could hold each."""
         holders = defaultdict(list)
         for call in self.step.calls:
-            for each in set(call.inputs):
-                holders[each].append(call.done)
-        return {each: max(ends) for each, ends in holders.items() if len(ends) > 1}
+            for buffer in set(call.inputs):
+                holders[buffer].append(call.done)
+        return {buffer: max(ends) for buffer, ends in holders.items() if len(ends) > 1}
 
     def held_longer(self, ends: dict[Buffer, int]) -> Curve:
-        return curve([(self._unplanned[each], end, each.size) for each, end in ends.items()], self.ticks)
+        return curve(
+            [(self._unplanned[buffer], end, buffer.size) for buffer, end in ends.items()], self.ticks
+        )
 
     def change(self, block: int, choice: Choice, shared: dict[Buffer, int]) -> Curve:
         """What this choice for one block adds at each tick, leaving out the `shared` inputs."""
         holds = self._holds(block, choice)
-        ends = {each: self._unplanned[each] for each, _ in holds}
+        ends = {buffer: self._unplanned[buffer] for buffer, _ in holds}
         for save in self._saves[block]:
             # Where a later holder decides how long a buffer lives, this block changes nothing.
             if save.buffer and save.release == self._unplanned[save.buffer]:
                 ends[save.buffer] = self._floor[save.buffer]
         _extend(ends, holds)
         spans = [span for replay, keep in self._replayed([(block, choice)]) for span in replay.spans(keep)]
-        for each, end in ends.items():
-            before = self._unplanned[each]
-            if end != before and each not in shared:
-                spans.append((before, end, each.size) if end > before else (end, before, -each.size))
+        for buffer, end in ends.items():
+            before = self._unplanned[buffer]
+            if end != before and buffer not in shared:
+                spans.append((before, end, buffer.size) if end > before else (end, before, -buffer.size))
         return curve(spans, self.ticks)
 
     def _replayed(self, choices: Iterable[tuple[int, Choice]]) -> list[tuple[Replay, frozenset[str]]]:
@@ -231,10 +237,10 @@ class Activations:
 
 
 def _extend(ends: dict[Buffer, int], holds: list[tuple[Buffer, int]]) -> None:
-    for each, end in holds:
-        ends[each] = max(ends[each], end)
+    for buffer, end in holds:
+        ends[buffer] = max(ends[buffer], end)
 
 
 def _loses_its_input(call: ModuleRun) -> bool:
     """A call cannot be run again once its input has been changed in place, as by `x += layer(x)`."""
-    return any(each.rewritten > call.start for each in call.inputs)
+    return any(buffer.rewritten > call.start for buffer in call.inputs)

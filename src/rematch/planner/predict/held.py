@@ -27,7 +27,7 @@ def held_state(work: Workload, parallelism: Parallelism, accumulation: int) -> H
             "communication": buffers.communication,
             "workspace": [(0, NEVER, work.hardware.workspace)],
         }
-        curves.append({kind: curve(each, work.step.tape.now) for kind, each in spans.items()})
+        curves.append({kind: curve(item, work.step.tape.now) for kind, item in spans.items()})
         host = max(host, buffers.host)
     return HeldState(curves, host)
 

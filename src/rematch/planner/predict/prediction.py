@@ -35,9 +35,9 @@ class Prediction:
         self.activations = Activations(step, hardware, "inputs" in offload)
         self.clock = Clock(self.work, job, self.accumulation)
         self._states, self._host = held_state(self.work, job.parallelism, self.accumulation)
-        self._state_totals = np.array([sum(each.values()) for each in self._states])
+        self._state_totals = np.array([sum(state.values()) for state in self._states])
         self.none = [KEEP_ALL] * len(self.activations.replays)
-        self.full = [RECOMPUTE_ALL if "" in each else KEEP_ALL for each in self.activations.replays]
+        self.full = [RECOMPUTE_ALL if "" in replay else KEEP_ALL for replay in self.activations.replays]
 
     def total(self, choices: Sequence[Choice]) -> Curve:
         return self._state_totals.max(axis=0) + sum(self.activations.by_kind(choices).values())
@@ -53,8 +53,8 @@ class Prediction:
             self._states[int(self._state_totals[:, tick].argmax())],
             self.activations.by_kind(choices),
         ):
-            for kind, each in curves.items():
-                held[kind] += int(each[tick])
+            for kind, item in curves.items():
+                held[kind] += int(item[tick])
         cost = self.activations.cost(enumerate(choices))
         whole, recomputing, waiting = self.clock.seconds(cost)
         return Candidate(
@@ -64,7 +64,7 @@ class Prediction:
             peak_bytes=sum(held.values()),
             memory=Memory(**held),
             blocks_kept=choices.count(KEEP_ALL),
-            blocks_partly_recomputed=sum(each not in (KEEP_ALL, RECOMPUTE_ALL) for each in choices),
+            blocks_partly_recomputed=sum(choice not in (KEEP_ALL, RECOMPUTE_ALL) for choice in choices),
             blocks_recomputed=choices.count(RECOMPUTE_ALL),
             step_seconds=whole,
             recompute_seconds=recomputing,

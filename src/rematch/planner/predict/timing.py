@@ -40,10 +40,12 @@ class Clock:
         added = sum(unit.gradient if parallelism.no_sync else unit.stored_gradient for unit in work.units)
         updating = parallelism.update_traffic(work)
         copied = (accumulation - 1) * 3 * added + updating.copied
-        copied += sum(count * each.copied for count, each in self._turns)
+        copied += sum(count * traffic.copied for count, traffic in self._turns)
         optimizer = work.update.seconds
         if "optimizer" in work.offload:  # it reads gradients, and reads and writes weights and state
-            optimized = parallelism.optimized([each for each in step.weights if each.gradient is not None])
+            optimized = parallelism.optimized(
+                [weight for weight in step.weights if weight.gradient is not None]
+            )
             masters = sum(math.prod(shape) * dtype.itemsize for shape, dtype in optimized)
             optimizer = (3 * masters + 2 * work.update.state) * job.node_devices / _HOST_BANDWIDTH
         self._update, self._update_waiting = optimizer + copied / hardware.bandwidth, updating.alone
@@ -54,7 +56,7 @@ class Clock:
         offloading = recompute.offloaded * 2 / self._hardware.host_link
         backward = max(self._backward + recompute.seconds - offloading, self._launching + recompute.launching)
         waiting = self._update_waiting + self._accumulation * offloading
-        waiting += sum(count * self._waiting(each, backward) for count, each in self._turns)
+        waiting += sum(count * self._waiting(traffic, backward) for count, traffic in self._turns)
         whole = self._accumulation * (self._forward + backward) + self._update + waiting
         return Seconds(whole, self._accumulation * max(backward - plain, 0.0), waiting)
 

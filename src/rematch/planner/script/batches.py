@@ -52,7 +52,7 @@ def tokens_of(batch: Any) -> torch.Tensor | None:
         for place, tensor in places(batch)
         if tensor.dim() == 2 and tensor.dtype in (torch.int64, torch.int32)
     ]
-    return min(found, key=lambda each: each[0])[1] if found else None
+    return min(found, key=lambda item: item[0])[1] if found else None
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ class Extent:
     length: int | None
     axis: int = 0  # of the samples; 1 where the tokens come first
     rows: frozenset[int] = frozenset()  # other sizes along that axis, as with two views of each sample
+    is_of_all: bool = False  # `length` is the longest in the whole dataset
 
     @classmethod
     def of(cls, batch: Any, loader_size: int | None) -> "Extent":
@@ -88,7 +89,7 @@ class Extent:
             if dim == axis and count in (self.samples, *self.rows):
                 wanted = count // self.samples * size
                 tensor = _picked(tensor, dim, wanted, lambda at, count=count: at % count)
-            elif dim == 0 and count in [self.samples * each for each in lengths]:  # flattened tokens
+            elif dim == 0 and count in [self.samples * length for length in lengths]:  # flattened tokens
                 wanted = size * (count // self.samples + longer)
                 tensor = _picked(tensor, dim, wanted, lambda at, count=count: at % count)
             elif count in lengths and longer:
@@ -101,13 +102,13 @@ class Extent:
         """What becomes of the numbers that a script spells out in shapes."""
         longer = seq_len - self.length if seq_len and self.length else 0
         lengths = [self.length + step for step in (-1, 1, 0)] if self.length else []
-        return {each: each + longer for each in lengths} | {self.samples: size}
+        return {length: length + longer for length in lengths} | {self.samples: size}
 
     def batch(self, example: Any, size: int, seq_len: int | None) -> Any:
         names = {id(tensor): place[-1] for place, tensor in places(example) if place}
         if isinstance(example, dict) and seq_len not in (None, self.length):
             example = {key: value for key, value in example.items() if key not in _ABOUT_LENGTHS}
-        return rebuilt(example, lambda each: self.resized(each, size, seq_len, names.get(id(each))))
+        return rebuilt(example, lambda item: self.resized(item, size, seq_len, names.get(id(item))))
 
 
 def _picked(tensor: torch.Tensor, dim: int, count: int, source: Callable[..., torch.Tensor]) -> torch.Tensor:
@@ -150,14 +151,14 @@ class Samples:
             entry = _elements(sample), -_unpadded(sample), sample
             if not self.scanned or (entry[0], -entry[1]) < (self.least[0], -self.least[1]):
                 self.least: tuple[int, int, Any] = entry
-            ranked = sorted([*ranked, entry], key=lambda each: each[:2], reverse=True)[:_CANDIDATES]
+            ranked = sorted([*ranked, entry], key=lambda item: item[:2], reverse=True)[:_CANDIDATES]
             self.scanned += 1
             sizes.add(entry[0])
             if time.process_time() > deadline or (self.scanned >= _ALIKE and len(sizes) == 1):
                 break
         self.vary = len(sizes) > 1
         self.longest = sorted(
-            (each[2] for each in ranked), key=lambda each: -width_of(self._collated([each]))
+            (item[2] for item in ranked), key=lambda item: -width_of(self._collated([item]))
         )
         pair = tokens_of(self._collated(self.longest[:1] * 2))
         self.is_flat = pair is not None and len(pair) == 1  # samples are joined in one row, without padding
@@ -179,7 +180,9 @@ class Samples:
         return f"the longest of {seen} {f'{self.total:,} ' if self.total else ''}samples"
 
     def _collated(self, samples: list[Any]) -> Any:
-        return self.collate([dict(each) if type(each) is dict else each for each in samples])  # some pop keys
+        return self.collate(
+            [dict(sample) if type(sample) is dict else sample for sample in samples]
+        )  # some pop keys
 
 
 def samples_of(loaded: Loaded) -> Samples | None:
@@ -200,7 +203,10 @@ def batch_function(
 
     make: Callable[[int, int | None], Any]
     if loaded and loaded.size and layout(loaded.batch) == layout(batch) and (samples := samples_of(loaded)):
-        make, extent = samples.batch, Extent(size or loaded.size, samples.length)
+        make, extent = (
+            samples.batch,
+            Extent(size or loaded.size, samples.length, is_of_all=samples.scanned == samples.total),
+        )
         whence = samples.describe() if samples.vary and samples.length else ""
     else:
         extent, whence = Extent.of(batch, size), ""

@@ -80,7 +80,7 @@ def follow_lightning(undo: ExitStack, seen: Seen, ending: Ending, package: str, 
 def _on_one_cpu(seen: Seen, ending: Ending, options: dict[str, Any]) -> dict[str, Any]:
     devices = options.get("devices", "auto")
     if isinstance(devices, str) and devices not in ("auto", "-1"):
-        devices = [each for each in devices.split(",") if each] if "," in devices else int(devices)
+        devices = [name for name in devices.split(",") if name] if "," in devices else int(devices)
     if devices in ("auto", "-1", -1):
         devices = max(torch.cuda.device_count(), 1) if options.get("accelerator") != "cpu" else 1
     count = devices if isinstance(devices, int) else len(devices)
@@ -99,12 +99,12 @@ def _on_one_cpu(seen: Seen, ending: Ending, options: dict[str, Any]) -> dict[str
 
 
 def _read_strategy(seen: Seen, strategy: Any) -> None:
-    kinds = {each.__name__ for each in type(strategy).__mro__}
+    kinds = {kind.__name__ for kind in type(strategy).__mro__}
     if isinstance(strategy, str) and strategy.startswith("fsdp"):
         read_fsdp(seen, 1, None, "offload" in strategy)
         seen.is_one_unit = True
     elif isinstance(strategy, str) and strategy.startswith("deepspeed"):
-        stage = next((int(each) for each in strategy if each.isdigit()), 2)
+        stage = next((int(name) for name in strategy if name.isdigit()), 2)
         offload = {"device": "nvme" if "nvme" in strategy else "cpu" if "offload" in strategy else "none"}
         zero = {"stage": stage, "offload_optimizer": offload, "offload_param": offload, "overlap_comm": True}
         read_deepspeed(seen, {"zero_optimization": zero | {"reduce_bucket_size": 200_000_000}})
@@ -135,9 +135,9 @@ def _read(seen: Seen, trainer: Any, first: Any, more: tuple[Any, ...]) -> Script
     # Logging reads values, and keeps nothing of the step.
     vars(model).update(log=_ignore, log_dict=_ignore)
     if metrics := sys.modules.get("torchmetrics"):
-        for each in model.modules():
-            if isinstance(each, metrics.Metric):
-                vars(each).update(update=_ignore, forward=_no_metric, compute=_no_metric)
+        for module in model.modules():
+            if isinstance(module, metrics.Metric):
+                vars(module).update(update=_ignore, forward=_no_metric, compute=_no_metric)
 
     def loss(_: nn.Module, batch: dict[str, Any]) -> Any:
         with trainer.precision_plugin.train_step_context():
@@ -150,7 +150,8 @@ def _read(seen: Seen, trainer: Any, first: Any, more: tuple[Any, ...]) -> Script
         )
 
     own = {
-        each.untyped_storage().data_ptr() for _, each in places((first, [each.batch for each in seen.loaded]))
+        item.untyped_storage().data_ptr()
+        for _, item in places((first, [loaded.batch for loaded in seen.loaded]))
     }
     loose = sum(size for address, size in loose_storages(live_models()).items() if address not in own)
     steps = trainer.accumulate_grad_batches

@@ -18,31 +18,33 @@ def live_models() -> list[nn.Module]:
 def live_roots() -> list[nn.Module]:
     """The modules with parameters that no other module holds. The largest comes first."""
     modules = [
-        each
-        for each in gc.get_objects()
-        if issubclass(type(each), nn.Module) and {CHILDREN, PARAMETERS} <= vars(each).keys()
+        item
+        for item in gc.get_objects()
+        if issubclass(type(item), nn.Module) and {CHILDREN, PARAMETERS} <= vars(item).keys()
     ]
     held = {id(child) for module in modules for child in children(module).values()}
     return sorted(
-        (each for each in modules if id(each) not in held and size_of(each)), key=size_of, reverse=True
+        (module for module in modules if id(module) not in held and size_of(module)),
+        key=size_of,
+        reverse=True,
     )
 
 
 def size_of(model: nn.Module) -> int:
-    return sum(each.numel() for each in model.parameters())
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def holding(models: Iterable[nn.Module], parameters: Iterable[object]) -> list[nn.Module]:
     wanted = set(map(id, parameters))
-    return [model for model in models if any(id(each) in wanted for each in model.parameters())]
+    return [model for model in models if any(id(parameter) in wanted for parameter in model.parameters())]
 
 
 def is_trained(module: nn.Module) -> bool:
-    return any(each.requires_grad for each in module.parameters())
+    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 def tensors_of(models: Iterable[nn.Module]) -> list[torch.Tensor]:
-    found = {id(each): each for model in models for each in (*model.parameters(), *model.buffers())}
+    found = {id(tensor): tensor for model in models for tensor in (*model.parameters(), *model.buffers())}
     return list(found.values())
 
 
@@ -51,10 +53,10 @@ def loose_storages(models: Iterable[nn.Module]) -> dict[int, int]:
     device = "cuda" if torch.cuda.is_initialized() else "cpu"
 
     def storages(tensors: Iterable[torch.Tensor]) -> dict[int, int]:
-        plain = (each for each in tensors if type(each) in (torch.Tensor, nn.Parameter))
+        plain = (tensor for tensor in tensors if type(tensor) in (torch.Tensor, nn.Parameter))
         found = (t.untyped_storage() for t in plain if t.layout == torch.strided and t.device.type == device)
         # One that cannot be resized is NumPy's memory or a mapped file.
-        return {each.data_ptr(): each.nbytes() for each in found if each.resizable()}
+        return {item.data_ptr(): item.nbytes() for item in found if item.resizable()}
 
     owned = storages(tensors_of(models))
     return {address: size for address, size in storages(gc.get_objects()).items() if address not in owned}

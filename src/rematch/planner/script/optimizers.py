@@ -27,7 +27,7 @@ def watch_optimizers(undo: ExitStack, seen: Seen) -> None:
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
+    return [item for group in optimizer.param_groups for item in group["params"]]
 
 
 def in_use(optimizers: list[torch.optim.Optimizer], model: nn.Module) -> list[torch.optim.Optimizer]:
@@ -45,17 +45,17 @@ def in_use(optimizers: list[torch.optim.Optimizer], model: nn.Module) -> list[to
 def maker(optimizers: list[torch.optim.Optimizer], model: nn.Module) -> OptimizerMaker:
     """The planner's parameters have no names, so each joins a group that had one of its shape, else the largest."""
     groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
-    shapes = [Counter(each.shape for each in group["params"] if each.requires_grad) for _, group in groups]
-    left_out = Counter(each.shape for each in model.parameters() if each.requires_grad) - sum(
+    shapes = [Counter(item.shape for item in group["params"] if item.requires_grad) for _, group in groups]
+    left_out = Counter(parameter.shape for parameter in model.parameters() if parameter.requires_grad) - sum(
         shapes, Counter()
     )
     largest = max(range(len(groups)), key=lambda at: sum(s.numel() * n for s, n in shapes[at].items()))
 
     def make(parameters: Iterable[nn.Parameter]) -> Any:
-        room = [each.copy() for each in (*shapes, left_out)]
+        room = [item.copy() for item in (*shapes, left_out)]
         members: list[list[nn.Parameter]] = [[] for _ in room]
         for parameter in parameters:
-            at = next((at for at, each in enumerate(room) if each[parameter.shape]), None)
+            at = next((at for at, item in enumerate(room) if item[parameter.shape]), None)
             if at is not None:
                 room[at][parameter.shape] -= 1
             members[largest if at is None else at].append(parameter)
@@ -67,7 +67,7 @@ def maker(optimizers: list[torch.optim.Optimizer], model: nn.Module) -> Optimize
                 if owner is optimizer and taken
             ]
             made += [type(optimizer)(own, **_options(optimizer))] if own else []
-        name = " and ".join(type(each).__name__ for each in made)
+        name = " and ".join(type(optimizer).__name__ for optimizer in made)
         return made[0] if len(made) == 1 else type(name, (_Several,), {})(made)
 
     return make
@@ -87,8 +87,8 @@ class _Several:
     def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
         self.optimizers = optimizers
         self.defaults: dict[str, Any] = {}
-        self.param_groups = [group for each in optimizers for group in each.param_groups]
+        self.param_groups = [group for optimizer in optimizers for group in optimizer.param_groups]
 
     def step(self) -> None:
-        for each in self.optimizers:
-            each.step()
+        for optimizer in self.optimizers:
+            optimizer.step()

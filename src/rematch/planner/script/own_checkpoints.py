@@ -48,12 +48,12 @@ class OwnCheckpoints:
                 if not module.training:  # They checkpoint only in training mode.
                     continue
                 self.whole |= self.blocks & {module}
-                lists = [each for each in module.children() if isinstance(each, nn.ModuleList)]
+                lists = [child for child in module.children() if isinstance(child, nn.ModuleList)]
                 # Layers without a flag of their own follow that of the module that lists them.
                 self.whole |= {
                     layer
-                    for each in lists
-                    for layer in each
+                    for item in lists
+                    for layer in item
                     if layer in self.blocks and not hasattr(layer, "gradient_checkpointing")
                 }
 
@@ -116,7 +116,7 @@ class OwnCheckpoints:
 
 def remove_wrappers(model: nn.Module) -> set[nn.Module]:
     """Take torch's wrappers out of `model`, and return the modules that were in a checkpoint wrapper."""
-    held = {unwrap(each) for each in model.modules() if is_checkpoint_wrapper(each)}
+    held = {unwrap(module) for module in model.modules() if is_checkpoint_wrapper(module)}
     for module in list(model.modules()):
         for name, child in list(children(module).items()):
             if child is not None and unwrap(module) is module:

@@ -80,10 +80,10 @@ class PlainLoop:
             weights = list(module.parameters())
             if self.trace is None and torch.is_grad_enabled() and is_trained(module):
                 self._begin(weights)
-            is_real = not any(map(is_fake, (*weights, *(each for _, each in places((args, kwargs))))))
+            is_real = not any(map(is_fake, (*weights, *(item for _, item in places((args, kwargs))))))
             is_real &= (self.trace is None or not weights) and size_of(module) <= _LARGEST_RUN
             if weights and self.step is None and torch.is_grad_enabled():
-                self.habits.inputs[module] = rebuilt((args, kwargs), lambda each: each.detach().to("meta"))
+                self.habits.inputs[module] = rebuilt((args, kwargs), lambda item: item.detach().to("meta"))
 
         def run() -> Any:
             self.depth += 1
@@ -100,12 +100,12 @@ class PlainLoop:
         if self.trace is not None and not self._is_tracing and self.step is None:
             self._is_tracing = True
             self.trace.__enter__()
-            torch.autograd.graph.saved_tensors_hooks(_alias, lambda each: each).__enter__()
+            torch.autograd.graph.saved_tensors_hooks(_alias, lambda item: item).__enter__()
         return run() if self.trace is None else self.trace.note(module, args, kwargs, run)
 
     def _faked(self, module: nn.Module, args: Any, kwargs: Any, stock: Any) -> Any:
-        shapes = tuple((place, each.shape, each.dtype) for place, each in places((args, kwargs)))
-        plain = repr([each for each in (*args, *kwargs.items()) if not any(places(each))])
+        shapes = tuple((place, item.shape, item.dtype) for place, item in places((args, kwargs)))
+        plain = repr([item for item in (*args, *kwargs.items()) if not any(places(item))])
         key = module, torch.is_grad_enabled(), shapes, plain
         if key in self._outputs and (self.trace is None or self.step is not None):
             return self._outputs[key]  # an evaluation before training, or a further micro-batch
@@ -118,9 +118,9 @@ class PlainLoop:
     def _begin(self, weights: list[nn.Parameter]) -> None:
         self._outputs.clear()
         self.habits.loose = loose_storages(live_models())
-        self._marked = [each for each in weights if each.requires_grad and each.grad is None][:1]
-        for each in self._marked:
-            each.grad = weightless(each.detach())
+        self._marked = [weight for weight in weights if weight.requires_grad and weight.grad is None][:1]
+        for parameter in self._marked:
+            parameter.grad = weightless(parameter.detach())
         self.trace = Trace()
 
     def _backward(self, losses: list[torch.Tensor]) -> None:
@@ -134,11 +134,11 @@ class PlainLoop:
             self.habits.loaded, self.habits.keeps_variables = list(self.seen.loaded), source.keeps_variables()
             if source.zeroes_in_place():
                 self.habits.zeroing = "in-place"
-            elif any(each.grad is None for each in self._marked):
+            elif any(parameter.grad is None for parameter in self._marked):
                 self.habits.zeroing = "after-forward"
-            trained = [p for each in self.step.modules for p in each.parameters() if p.requires_grad]
-            for each in trained:
-                each.grad = weightless(each.detach())
+            trained = [p for module in self.step.modules for p in module.parameters() if p.requires_grad]
+            for parameter in trained:
+                parameter.grad = weightless(parameter.detach())
             if self.seen.accumulation:
                 self._end(self.seen.accumulation)
             if any(map(runs_hook_on_gradient, trained)):

@@ -34,19 +34,19 @@ class Habits:
 def read_loop(step: TracedStep, habits: Habits, seen: Seen, accumulation: int, optimizer: Any) -> ScriptJob:
     """The model is the largest one that ran and that the stepping `optimizer` trains."""
     models = live_models()
-    called = holding(filter(is_trained, models), (p for each in step.modules for p in each.parameters()))
+    called = holding(filter(is_trained, models), (p for module in step.modules for p in module.parameters()))
     if not called:
         raise ValueError("the first backward reaches no model with trainable weights")
     model = (holding(called, parameters_of(optimizer) if optimizer else ()) or called)[0]
     step.bind(models)
     parts = set(model.modules())
-    first = next(each for each in step.modules if unwrap(each) in parts and each in habits.inputs)
+    first = next(module for module in step.modules if unwrap(module) in parts and module in habits.inputs)
     loader_size = habits.loaded[-1].size if habits.loaded else None
     extent = batches.Extent.of(habits.inputs[first], loader_size)
     if loader_size != extent.samples:
         seen.assume(f"The first dimension of the model's input, {extent.samples}, is the micro-batch.")
     seq_len, whence = _longest(extent, habits.loaded)
-    names = {slot.number: at[-1] for each in step.actions for at, slot in places(each.arguments, Slot)}
+    names = {slot.number: at[-1] for action in step.actions for at, slot in places(action.arguments, Slot)}
 
     def make(size: int, length: int | None) -> Any:
         def resized(number: int, tensor: torch.Tensor) -> torch.Tensor:
@@ -55,16 +55,20 @@ def read_loop(step: TracedStep, habits: Habits, seen: Seen, accumulation: int, o
             )
 
         inputs = {number: resized(number, tensor) for number, tensor in step.inputs.items()}
-        left = {n: resized(n, each).nbytes for n, each in step.held.items()} if habits.keeps_variables else {}
+        left = (
+            {n: resized(n, tensor).nbytes for n, tensor in step.held.items()}
+            if habits.keeps_variables
+            else {}
+        )
         return inputs, extent.sizes(size, length), left
 
     def loss(_: nn.Module, batch: dict[str, Any]) -> Any:
         return step.run(*batches.unpacked(batch))
 
     own = {
-        each.untyped_storage().data_ptr()
-        for each in step.inputs.values()
-        if not is_fake(each) and each.untyped_storage().nbytes() <= 2 * each.nbytes
+        tensor.untyped_storage().data_ptr()
+        for tensor in step.inputs.values()
+        if not is_fake(tensor) and tensor.untyped_storage().nbytes() <= 2 * tensor.nbytes
     }
     return ScriptJob(
         framework="a plain loop",
@@ -85,8 +89,10 @@ def read_loop(step: TracedStep, habits: Habits, seen: Seen, accumulation: int, o
 
 def _longest(extent: batches.Extent, recent: list[Loaded]) -> tuple[int | None, str]:
     """The model's input may be a token shorter than the batch, and the loader may be a batch ahead."""
-    widths = [(batches.width_of(each.batch), each) for each in recent if each.size and extent.axis == 0]
-    width, loaded = min(widths, key=lambda each: abs(each[0] - (extent.length or 0)), default=(0, None))
+    widths = [
+        (batches.width_of(loaded.batch), loaded) for loaded in recent if loaded.size and extent.axis == 0
+    ]
+    width, loaded = min(widths, key=lambda item: abs(item[0] - (extent.length or 0)), default=(0, None))
     if not (extent.length and loaded and abs(width - extent.length) <= 1):
         return extent.length, ""
     samples = batches.samples_of(loaded)

@@ -17,6 +17,7 @@ from rematch.planner.describe import describe
 from rematch.planner.loop import Loop
 from rematch.planner.measure.driver import StepDriver
 from rematch.planner.model.blocks import find_blocks
+from rematch.planner.options import StepFailed
 from rematch.planner.precision import PRECISIONS, Dtypes
 from rematch.planner.predict.activations import KEEP_ALL
 from rematch.planner.request import LONGEST, Request
@@ -41,7 +42,7 @@ def plan_script(job: ScriptJob, seen: Seen, options: dict[str, Any], name: str) 
     own = OwnCheckpoints(find_blocks(model, options.get("blocks")).values(), probing=True)
     own.switch_off(model)
     own.note({*wrapped, *job.checkpointed, *(own.blocks if seen.checkpoints_all else ())})
-    given = Given(model, job.batch, loss, name=name)
+    given = Given(model, job.batch, loss, name=name, is_script=True)
     if options.get("seq_len") and job.seq_len is None:
         raise ValueError(
             "--seq-len needs a batch of token ids, and the script's has none: change its data instead"
@@ -55,8 +56,8 @@ def plan_script(job: ScriptJob, seen: Seen, options: dict[str, Any], name: str) 
         given = replace(given, loop=_loop(job, seen, request))
         try:
             plan = _answer(given, request)
-        except ValueError as error:
-            if options.get("micro_batch") or "failed on fake tensors" not in str(error):
+        except StepFailed as error:
+            if options.get("micro_batch"):
                 raise
             seen.assume(wording.one_size_only(job, error))
             request = replace(request, micro_batch=job.micro_batch)
@@ -67,7 +68,7 @@ def plan_script(job: ScriptJob, seen: Seen, options: dict[str, Any], name: str) 
         wording.what_was_read(job, plan, read, options, own),
         *wording.assumptions(job, seen),
         *comparison,
-        *(wording.with_global_batch(each, plan) for each in plan.notes),
+        *plan.notes,
         *[COMPILED] * seen.compiled,
         *wording.how_to_train(job, plan, options),
     ]
@@ -136,7 +137,7 @@ def _precision(model: nn.Module, seen: Seen, loss: ScriptLoss, options: dict[str
         return seen.precision
     if loss.autocast:
         return MIXED[loss.autocast]
-    dtypes = Counter(each.dtype for each in model.parameters() if each.is_floating_point())
+    dtypes = Counter(parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
     if not dtypes.keys() <= _TRUE.keys():
         raise ValueError(f"weights in {(dtypes.keys() - _TRUE.keys()).pop()} cannot be planned for")
     if len(dtypes) == 1:
@@ -159,16 +160,18 @@ def _optimizer(model: nn.Module, seen: Seen) -> Any:
 def _loop(job: ScriptJob, seen: Seen, request: Request) -> Loop:
     """Other models count with their gradients and two moments, if an optimizer has their weights."""
     own = set(map(id, tensors_of([job.model])))
-    others = [each for each in live_models() if not own >= set(map(id, each.parameters()))]
-    optimized = {id(p) for each in seen.optimizers for p in optimizers.parameters_of(each) if p.requires_grad}
+    others = [module for module in live_models() if not own >= set(map(id, module.parameters()))]
+    optimized = {
+        id(p) for optimizer in seen.optimizers for p in optimizers.parameters_of(optimizer) if p.requires_grad
+    }
     held = sum(
-        each.nbytes * (4 if id(each) in optimized else 1)
-        for each in tensors_of(others)
-        if id(each) not in own
+        tensor.nbytes * (4 if id(tensor) in optimized else 1)
+        for tensor in tensors_of(others)
+        if id(tensor) not in own
     )
     is_sharded = job.shards_others and request.job.parallelism.shards_weights and request.devices > 1
     if held and is_sharded:  # with room to gather an embedding and a head, or a block and the next
-        held = held // request.devices + 2 * max(each.nbytes for each in tensors_of(others))
+        held = held // request.devices + 2 * max(tensor.nbytes for tensor in tensors_of(others))
     if held:
         seen.assume(wording.other_models(others, held, is_sharded))
     loose = job.loose_bytes if torch.cuda.is_initialized() or not seen.on_gpu else 0
@@ -187,22 +190,24 @@ def _against_the_script(
     with Trials(lambda _: given) as trials:
         search = trials.search(request if keeps else replace(request, checkpointing="none"))
         subject, prediction = trials.subject(request), search.prediction
-        rows = {each.micro_batch: each for each in (*plan.candidates, search.chosen)}
+        rows = {candidate.micro_batch: candidate for candidate in (*plan.candidates, search.chosen)}
         reason = wording.why_kept(job, search.chosen in contenders(list(rows.values())))
         notes = [reason] if keeps and search.chosen.fits and reason else []
         if notes:
-            stock = {(each.micro_batch, each.checkpointing): each for each in (*plan.stock, *search.stock)}
+            stock = {
+                (point.micro_batch, point.checkpointing): point for point in (*plan.stock, *search.stock)
+            }
             plan = replace(
                 describe(subject, request, search, False),
-                candidates=tuple(rows[each] for each in sorted(rows)),
-                stock=tuple(stock[each] for each in sorted(stock, key=lambda key: key[0])),
+                candidates=tuple(rows[row] for row in sorted(rows)),
+                stock=tuple(stock[item] for item in sorted(stock, key=lambda key: key[0])),
             )
 
         def predicted(recomputed: set[nn.Module]) -> Any:
             blocks = subject.blocks.values()
             choices = [
-                full if each in recomputed else KEEP_ALL
-                for each, full in zip(blocks, prediction.full, strict=True)
+                full if module in recomputed else KEEP_ALL
+                for module, full in zip(blocks, prediction.full, strict=True)
             ]
             return prediction.candidate(choices, request.limit)
 

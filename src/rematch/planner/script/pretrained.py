@@ -150,7 +150,7 @@ def _quantize(model: Any, quantization: Any) -> None:
         quantize_as(model, quantization)
     except ValueError as error:
         raise _Unplannable(error) from None
-    kinds = {each.kind for each in model.modules() if isinstance(each, QuantizedLinear)}
+    kinds = {linear.kind for linear in model.modules() if isinstance(linear, QuantizedLinear)}
     # peft and TRL read these, to convert the other weights and the adapters.
     model.is_loaded_in_8bit, model.is_loaded_in_4bit = "int8" in kinds, "int8" not in kinds
 

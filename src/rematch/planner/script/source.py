@@ -16,7 +16,7 @@ def zeroes_in_place() -> bool:
         isinstance(node, ast.Call)
         and getattr(node.func, "attr", None) == "zero_grad"
         and any(
-            getattr(each, "value", None) is False for each in (*node.args, *(k.value for k in node.keywords))
+            getattr(item, "value", None) is False for item in (*node.args, *(k.value for k in node.keywords))
         )
         for frame in _user_frames()
         for node in ast.walk(_tree(frame))
@@ -26,13 +26,13 @@ def zeroes_in_place() -> bool:
 def keeps_variables() -> bool:
     """Whether the running line lies in a loop whose variables last into its next turn."""
     frame = next(_user_frames(), None)
-    loops = [each for each in _around(frame) if isinstance(each, ast.For | ast.While)] if frame else []
-    return bool(loops) and not any(isinstance(each, ast.Delete) for each in ast.walk(loops[-1]))
+    loops = [item for item in _around(frame) if isinstance(item, ast.For | ast.While)] if frame else []
+    return bool(loops) and not any(isinstance(item, ast.Delete) for item in ast.walk(loops[-1]))
 
 
 def runs_at_intervals() -> bool:
     """Whether the running line depends on a remainder, as in `if step % n == 0`."""
-    tests = (each.test for frame in _user_frames() for each in _around(frame) if isinstance(each, ast.If))
+    tests = (item.test for frame in _user_frames() for item in _around(frame) if isinstance(item, ast.If))
     return any(isinstance(node, ast.Mod) for test in tests for node in ast.walk(test))
 
 

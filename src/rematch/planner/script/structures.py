@@ -50,11 +50,12 @@ def _parts(value: Any) -> Mapping[Any, Any]:
             if value and type(value[0]) in (int, float, str) and len(value) > 64
             else dict(enumerate(value))
         )
+    # Do not enter callables, modules or key-value caches (objects with `get_seq_length`).
     if callable(value) or isinstance(value, nn.Module) or hasattr(value, "get_seq_length"):
-        return {}  # the last is a key-value cache, which training under a plan does not make
+        return {}
     own = getattr(value, "__dict__", {})
     is_record = dataclasses.is_dataclass(value) or any(
-        isinstance(each, torch.Tensor | Slot) for each in own.values()
+        isinstance(value, torch.Tensor | Slot) for value in own.values()
     )
     return own if is_record else {}
 

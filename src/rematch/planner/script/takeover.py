@@ -48,7 +48,7 @@ class Takeover:
         @functools.wraps(stock_init)
         def __init__(optimizer: Any, *args: Any, **kwargs: Any) -> None:
             stock_init(optimizer, *args, **kwargs)
-            parameters = [each for group in optimizer.param_groups for each in group["params"]]
+            parameters = [item for group in optimizer.param_groups for item in group["params"]]
             self._apply_to_one_of(holding(live_roots(), parameters))
 
         def __call__(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

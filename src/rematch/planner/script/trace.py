@@ -71,9 +71,9 @@ class Trace(TorchFunctionMode):
                 and any(places((args, kwargs)))
                 and getattr(function, "__self__", 0) is not torch.Tensor.grad
             ):
-                arguments = rebuilt((args, kwargs), lambda each: Slot(self._number(each, made=False)))
+                arguments = rebuilt((args, kwargs), lambda item: Slot(self._number(item, made=False)))
                 reads = [slot.number for _, slot in places(arguments, Slot)]
-                results = {place: self._number(each, made=True) for place, each in made}
+                results = {place: self._number(item, made=True) for place, item in made}
                 reshapes = function in _RESHAPES and result.dtype == args[0].dtype
                 shapes = (args[0].shape, result.shape) if reshapes else None
                 grad = torch.is_grad_enabled()
@@ -100,21 +100,23 @@ class Trace(TorchFunctionMode):
     def finish(self, losses: list[torch.Tensor]) -> "TracedStep":
         """All that led to the losses, and to what the script still holds of the same forward."""
         self.is_noting = False
-        wanted = [self._number(each, made=False) for each in losses]
+        wanted = [self._number(tensor, made=False) for tensor in losses]
         leading = _leading_to(self.actions, set(wanted))
-        start = next((each for each in leading if isinstance(each.function, nn.Module)), None)
+        start = next((action for action in leading if isinstance(action.function, nn.Module)), None)
         if start is None:
             raise ValueError("the loss of the first backward comes from no module's forward")
-        later = self.actions[next(at for at, each in enumerate(self.actions) if each is start) :]
-        held = set(self._numbers.values()) & {number for each in later for number in each.results.values()}
-        kept = {id(each) for each in _leading_to(self.actions, {*wanted, *held})}
+        later = self.actions[next(at for at, action in enumerate(self.actions) if action is start) :]
+        held = set(self._numbers.values()) & {
+            number for action in later for number in action.results.values()
+        }
+        kept = {id(action) for action in _leading_to(self.actions, {*wanted, *held})}
         actions: list[Action] = []
-        for each in self.actions:
-            if id(each) in kept:
-                actions.append(each)
+        for action in self.actions:
+            if id(action) in kept:
+                actions.append(action)
             elif actions:
-                actions[-1].frees += each.frees
-        read = {number for each in actions for number in each.reads}
+                actions[-1].frees += action.frees
+        read = {number for action in actions for number in action.reads}
         # Of the tensors that share a storage, the last one made is the last to be replaced.
         owners = {id(t.untyped_storage()): (n, t) for n, t in sorted(self._made.items()) if n in held}
         self.actions = []
@@ -152,7 +154,7 @@ class TracedStep:
 
     @property
     def modules(self) -> list[nn.Module]:
-        return [each.function for each in self.actions if isinstance(each.function, nn.Module)]
+        return [action.function for action in self.actions if isinstance(action.function, nn.Module)]
 
     @property
     def divisor(self) -> int:
@@ -186,14 +188,14 @@ class TracedStep:
         """
         earlier = {number: torch.empty(size // 2, dtype=torch.float16) for number, size in left.items()}
         values = inputs | {number: look_up() for number, look_up in self.weights.items()}
-        for cast, actions in itertools.groupby(self.actions, lambda each: each.autocast):
+        for cast, actions in itertools.groupby(self.actions, lambda action: action.autocast):
             with torch.autocast("cpu", cast[0], cache_enabled=cast[1]) if cast else nullcontext():
                 for action in actions:
                     self._do(action, values, sizes)
                     for number in action.results.values():
                         earlier.pop(number, None)
-        loss, *others = (values[each] for each in self.losses)
-        return sum((each.sum() for each in others), loss if loss.numel() == 1 else loss.sum()), values
+        loss, *others = (values[loss] for loss in self.losses)
+        return sum((tensor.sum() for tensor in others), loss if loss.numel() == 1 else loss.sum()), values
 
     def _do(self, action: Action, values: dict[int, torch.Tensor], sizes: dict[int, int]) -> None:
         args, kwargs = rebuilt(action.arguments, lambda slot: values[slot.number], Slot)
@@ -216,7 +218,7 @@ def _reshaped(before: torch.Size, after: torch.Size, now: torch.Size, sizes: dic
             source, target = (source + 1, target) if taken < given else (source, target + 1)
         wanted = math.prod(now[first:source])
         if wanted != taken:
-            mapped = [sizes.get(each, each) for each in after[start:target]]
+            mapped = [sizes.get(number, number) for number in after[start:target]]
             rest = math.prod(after[start + 1 : target])
             shape[start:target] = (
                 mapped if math.prod(mapped) == wanted else [wanted // rest, *after[start + 1 : target]]

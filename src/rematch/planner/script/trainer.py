@@ -150,8 +150,8 @@ def _read_fsdp_arguments(seen: Seen, args: Any) -> None:
     words = (
         args.fsdp.split() if isinstance(args.fsdp, str) else args.fsdp if isinstance(args.fsdp, list) else []
     )
-    words = [getattr(each, "value", each) for each in words]
-    sharding = next((each for each in words if "shard" in each), config.get("reshard_after_forward"))
+    words = [getattr(word, "value", word) for word in words]
+    sharding = next((word for word in words if "shard" in word), config.get("reshard_after_forward"))
     # The default moved to FSDP2 when `fsdp` became a switch.
     default = 2 if hasattr(args, "_apply_legacy_fsdp_to_config") else 1
     read_fsdp(
@@ -191,7 +191,7 @@ def _read(seen: Seen, trainer: Any, first: Any) -> ScriptJob:
     size, steps = args.per_device_train_batch_size, args.gradient_accumulation_steps
     batch, extent, whence = batches.batch_function(loaded, first, size)
     limit = getattr(args, "max_length", None)
-    if whence and limit and (extent.length or 0) < limit and not whence.startswith("the longest of its"):
+    if whence and limit and (extent.length or 0) < limit and not extent.is_of_all:
         seen.assume(
             f"No unread sample is longer. The trainer allows {limit:,} tokens: for those, give --seq-len."
         )
@@ -245,11 +245,12 @@ def _read(seen: Seen, trainer: Any, first: Any) -> ScriptJob:
         )
 
     own = {
-        each.untyped_storage().data_ptr() for _, each in places((first, [each.batch for each in seen.loaded]))
+        item.untyped_storage().data_ptr()
+        for _, item in places((first, [loaded.batch for loaded in seen.loaded]))
     }
     loose = sum(size for address, size in loose_storages(live_models()).items() if address not in own)
     # The Trainer fetches all of a step's batches first, and its loader one more.
-    waiting = steps * sum(each.nbytes for _, each in places(first))
+    waiting = steps * sum(item.nbytes for _, item in places(first))
     name = type(trainer).__name__
     return ScriptJob(
         name,

@@ -74,17 +74,19 @@ class _Lenient(Fakes):
             result = super().run(op, args, kwargs, inputs, key)
         except ValueNeeded:
             if name_of(op) == "index":  # its first argument may be as large as the logits
-                args = args[0], [map_tensors(made_up, each) for each in args[1]]
+                args = args[0], [map_tensors(made_up, arg) for arg in args[1]]
                 shape = op(torch.empty((), dtype=torch.bool).expand(args[0].shape), args[1]).shape
                 return self.like(torch.empty(shape, dtype=args[0].dtype, device="meta"))
             result = op(*map_tensors(made_up, args), **map_tensors(made_up, kwargs))
-            return map_tensors(lambda each: self.like(each) if each.is_floating_point() else each, result)
+            return map_tensors(
+                lambda tensor: self.like(tensor) if tensor.is_floating_point() else tensor, result
+            )
         if isinstance(result, torch.Tensor) and result.dtype == torch.bool and not op.is_view:
             # Scripts branch on these: no value is ever NaN, and all are finite.
             if name_of(op) in ("all", "any"):
                 return torch.full(result.shape, name_of(op) == "all")
-            is_new = all(result is not each for each in inputs)
-            if is_new and all(0 < each.numel() <= _LARGEST_COMPARED for each in inputs) and inputs:
+            is_new = all(result is not tensor for tensor in inputs)
+            if is_new and all(0 < tensor.numel() <= _LARGEST_COMPARED for tensor in inputs) and inputs:
                 return op(*map_tensors(made_up, args), **map_tensors(made_up, kwargs))
         return result
 

@@ -1,6 +1,5 @@
 """What a plan says about its script: what was read, what was assumed, how it compares and what to set."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,11 +7,12 @@ import torch
 from torch import nn
 
 from rematch._torch.planning_modules import is_batch_norm
-from rematch.planner.display.text import size
+from rematch.planner.options import StepFailed, flag
 from rematch.planner.records import Candidate
 from rematch.planner.result import Plan
 from rematch.planner.script.own_checkpoints import OwnCheckpoints
 from rematch.planner.script.reading import ScriptJob, Seen
+from rematch.report.text import size
 
 # Options that change the job itself, which `run --plan` does not do for the script.
 _OF_THE_JOB = (
@@ -28,7 +28,7 @@ _ZEROING = {
 def what_was_read(
     job: ScriptJob, plan: Plan, read: dict[str, Any], options: dict[str, Any], own: OwnCheckpoints
 ) -> str:
-    total = sum(each.numel() for each in job.model.parameters() if each.requires_grad)
+    total = sum(parameter.numel() for parameter in job.model.parameters() if parameter.requires_grad)
     parts = [f"{type(job.model).__name__} with {total:,} trainable parameters"]
     parts += [f"micro-batch {job.micro_batch}, {_accumulated(job.accumulation)}"]
     if job.seq_len:
@@ -60,23 +60,15 @@ def assumptions(job: ScriptJob, seen: Seen) -> Iterator[str]:
 
 
 def other_models(models: list[nn.Module], held: int, is_sharded: bool) -> str:
-    names = ", ".join(dict.fromkeys(type(each).__name__ for each in models[:3]))
+    names = ", ".join(dict.fromkeys(type(module).__name__ for module in models[:3]))
     how = "are sharded too" if is_sharded else "stay whole on the devices"
     return f"The script's other modules ({names}) {how}, and hold {size(held)} on each."
 
 
-def with_global_batch(hint: str, plan: Plan) -> str:
-    """For a script, --devices alone would multiply the global batch, and the hint was planned without that."""
-    if hint.startswith("--devices") and "--global-batch" not in hint:
-        return f"--global-batch {plan.setup.global_batch} {hint}"
-    return hint
-
-
-def one_size_only(job: ScriptJob, error: Exception) -> str:
-    where = re.search(r" at (\S+:\d+): ", str(error))
+def one_size_only(job: ScriptJob, error: StepFailed) -> str:
     return (
         f"The step works only at micro-batch {job.micro_batch}: at another it failed"
-        f"{f' at {where[1]}' if where else ''}. To try one, change it in the script and plan again."
+        f"{error.where}. To try one, change it in the script and plan again."
     )
 
 
@@ -92,7 +84,9 @@ def comparison(plan: Plan, own: OwnCheckpoints, least: Candidate, most: Candidat
         return f"{start}, which does not fit."
     if not plan.chosen.fits:
         return f"{start}."
-    gains = sorted({round(100 * (each.step_seconds / plan.step_seconds - 1)) for each in (least, most)})
+    gains = sorted(
+        {round(100 * (candidate.step_seconds / plan.step_seconds - 1)) for candidate in (least, most)}
+    )
     amounts = " to ".join(f"{abs(each)}% {'faster' if each >= 0 else 'slower'}" for each in gains)
     return f"{start}. The plan is predicted to be {'as fast' if gains == [0] else amounts}."
 
@@ -138,6 +132,4 @@ def _accumulated(times: int) -> str:
 
 
 def _flags(names: list[str]) -> str:
-    return ", ".join(
-        "--sync-every-batch" if each == "no_sync" else f"--{each.replace('_', '-')}" for each in names
-    )
+    return ", ".join(map(flag, names))

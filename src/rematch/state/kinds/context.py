@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from rematch.state.change import MISSING, Change, Path, Root, same
+from rematch.state.change import MISSING, Change, Path, Root, Scoped, Snapshot, same
 
 T = TypeVar("T")
 
@@ -15,7 +15,7 @@ T = TypeVar("T")
 _tokens: contextvars.ContextVar[dict[Any, Any]] = contextvars.ContextVar("rematch_tokens")
 
 
-class ContextVariables:
+class ContextVariables(Scoped):
     def __init__(self) -> None:
         self.context = contextvars.copy_context()
 
@@ -30,11 +30,8 @@ class ContextVariables:
             and not same(old := then.get(variable, MISSING), new := now.get(variable, MISSING))
         ]
 
-    def again(self) -> None:
-        return None
 
-
-class ThreadLocals:
+class ThreadLocals(Snapshot):
     def __init__(self, found: list[tuple[Any, Path]]) -> None:
         self.found, self.attributes = found, [dict(vars(local)) for local, _ in found]
 

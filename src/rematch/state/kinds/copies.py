@@ -21,7 +21,7 @@ class Allowance:
     def __init__(self, mebibytes: int, grows: bool = False) -> None:
         self.free, self.grows = mebibytes << 20, grows
 
-    def hold(self, tensor: Tensor, copy: bool = True) -> Held | None:
+    def hold(self, tensor: Tensor, copy: bool = True) -> Reservation | None:
         """`tensor`'s contents, or only its storage, for as long as the result lives. None if it does not fit."""
         compact = without_repeats(tensor)
         size = compact.nbytes
@@ -29,10 +29,10 @@ class Allowance:
         room = self.free + (
             devices.bytes_in_use(tensor.device) // _SHARE if self.grows and size > self.free else 0
         )
-        return None if size > room else Held(compact.clone() if copy else tensor.data, self, size)
+        return None if size > room else Reservation(compact.clone() if copy else tensor.data, self, size)
 
 
-class Held:
+class Reservation:
     __slots__ = ("allowance", "bits", "size", "tensor")
 
     def __init__(self, tensor: Tensor, allowance: Allowance, size: int) -> None:
@@ -50,10 +50,10 @@ UNLIKELY = Allowance(1)  # other tensors, up to LARGEST_GUESS each
 STORAGES = Allowance(2)  # not copied, but kept alive in case `.data` is replaced
 REPLACED = Allowance(1, grows=True)  # large tensors that the program has dropped since a forward read them
 
-_shared: dict[int, tuple[weakref.ref[Tensor], tuple[int, int], Held]] = {}
+_shared: dict[int, tuple[weakref.ref[Tensor], tuple[int, int], Reservation]] = {}
 
 
-def shared_copy(tensor: Tensor, allowance: Allowance, verify: bool) -> Held | None:
+def shared_copy(tensor: Tensor, allowance: Allowance, verify: bool) -> Reservation | None:
     """A copy that all regions share while the tensor stays as it is: a mask is copied once, not per layer.
 
     With `verify`, the tensor may have been written without a new version.
@@ -92,7 +92,7 @@ def without_repeats(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def holds(copy: Held, tensor: Tensor) -> bool:
+def holds(copy: Reservation, tensor: Tensor) -> bool:
     """Whether `copy` has the very bytes of `tensor`. On an accelerator this waits for the device."""
     a, b = without_repeats(tensor), copy.tensor
     if a.shape != b.shape or a.dtype != b.dtype or a.device != b.device:

@@ -17,9 +17,11 @@ Attributes = dict[tuple[int, str], Any]  # by the input's position and the attri
 
 def attributes(args: Sequence[Any]) -> Attributes:
     tensors = (
-        (at, one) for at, one in enumerate(args) if isinstance(one, Tensor) and vars(one) and is_dense(one)
+        (at, tensor)
+        for at, tensor in enumerate(args)
+        if isinstance(tensor, Tensor) and vars(tensor) and is_dense(tensor)
     )
-    return {(at, name): value for at, one in tensors for name, value in vars(one).items()}
+    return {(at, name): value for at, tensor in tensors for name, value in vars(tensor).items()}
 
 
 def lost(known: Attributes, args: Sequence[Any]) -> list[Change]:

@@ -20,7 +20,7 @@ import torch
 from rematch._torch.modules import hooks_made
 from rematch._torch.tensors import follow, is_dense, storage_id
 from rematch._torch.threadstate import Unobserved
-from rematch.state.change import ATOMS, MISSING, Aspect, Change, Path, Root, same
+from rematch.state.change import ATOMS, MISSING, Aspect, Change, Path, Root, Snapshot, same
 from rematch.state.kinds import copies
 
 _NO_DEFAULT = repeat(MISSING)
@@ -31,7 +31,7 @@ class Detached:
     """Stands in for a tensor that a snapshot must not simply hold.
 
     Holding one with a graph would chain each step's graph to the next. Holding a large one costs nothing while
-    the program does too; once that lets go, its values stay only if they fit the budget, or are known to be needed.
+    the program holds it too. After that, its values stay only if they fit the budget or are known to be needed.
     """
 
     __slots__ = ("__weakref__", "had_grad", "held", "is_needed", "is_released", "original", "values")
@@ -39,12 +39,12 @@ class Detached:
     def __init__(self, tensor: torch.Tensor, is_needed: bool) -> None:
         self.original = weakref.ref(tensor, partial(_orphaned, weakref.ref(self)))
         self.values, self.had_grad, self.is_needed = tensor.detach(), tensor.requires_grad, is_needed
-        self.held: copies.Held | None = None
+        self.held: copies.Reservation | None = None
         self.is_released = False
 
     @classmethod
     def of(cls, tensor: torch.Tensor, is_needed: bool) -> Detached:
-        """One for all the regions that read this tensor, so that it counts once."""
+        """Share one stand-in among all regions that read this tensor, so that the budget counts it once."""
         known = _stand_ins.get(id(tensor))
         if known is None or known.original() is not tensor or storage_id(known.values) != storage_id(tensor):
             known = _stand_ins[id(tensor)] = cls(tensor, is_needed)
@@ -72,13 +72,16 @@ def _orphaned(reference: weakref.ref[Detached], _: object) -> None:
                     copies.release(stand_in.values)
 
 
-class Unheld:
-    """Stands in for a large tensor that the region overwrites and never reads. It may be freed as usual."""
+class Unkept:
+    """Stands in for a tensor's earlier contents, of which no copy was made. The tensor may be freed as usual."""
 
     __slots__ = ("original",)
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.original = weakref.ref(tensor)
+
+    def __repr__(self) -> str:
+        return "its earlier contents (not kept)"
 
 
 def _revive(value: Any) -> Any:
@@ -86,11 +89,11 @@ def _revive(value: Any) -> Any:
 
 
 def _is_lost(value: Any) -> bool:
-    return type(value) is Unheld or (type(value) is Detached and value.is_released)
+    return type(value) is Unkept or (type(value) is Detached and value.is_released)
 
 
 def _unchanged(then: Any, now: Any) -> bool:
-    return then.original() is now is not None if type(then) in (Detached, Unheld) else same(then, now)
+    return then.original() is now is not None if type(then) in (Detached, Unkept) else same(then, now)
 
 
 def _change(
@@ -117,17 +120,17 @@ class Place(NamedTuple):
     path: Path
 
 
-class References:
+class References(Snapshot):
+    """What some dict entries, container items, cells and slots referred to. Once a walk has filled it, it is fixed."""
+
     def __init__(self) -> None:
         self.mappings: list[dict[Any, Any]] = []
         self.keys: list[Any] = []
         self.values: list[Any] = []
         self.where: list[tuple[Path | Scope, type | None]] = []
         self.scopes: list[Scope] = []
-        self.hookless: list[
-            Any
-        ] = []  # empty tables of hooks, and the count of hooks at which they were last seen so
-        self.hooks_made = hooks_made()
+        self.hookless: list[Any] = []  # empty tables of hooks
+        self.hooks_made = hooks_made()  # how many hooks the process had when those were last seen empty
         self.sized: list[Any] = []
         self.sizes: list[int] = []
         self.sequences: list[Any] = []
@@ -207,6 +210,9 @@ class References:
     def is_needed(self) -> bool:
         return bool(self.cells or self.keys or self.sized or self.places)
 
+    def has_only_cells(self) -> bool:
+        return not (self.keys or self.sized or self.places)
+
     def is_current(self) -> bool:
         if self.hookless and (count := hooks_made()) != self.hooks_made:
             if any(self.hookless):
@@ -228,7 +234,7 @@ class References:
         for mapping, key, value in zip(self.mappings, self.keys, self.values, strict=True):
             if dict.get(mapping, key, MISSING) is not value:
                 yield id(mapping), key
-        yield from (id(one) for one, size in zip(self.sized, self.sizes, strict=True) if len(one) != size)
+        yield from (id(item) for item, size in zip(self.sized, self.sizes, strict=True) if len(item) != size)
         pairs = zip(self.sequences, self.contents, strict=True)
         yield from (id(sequence) for sequence, then in pairs if not all(map(is_, sequence, then)))
         yield from (
@@ -239,15 +245,17 @@ class References:
         """Hold `wrap(value)` for each value that has left its place."""
         present = map(dict.get, self.mappings, self.keys, _NO_DEFAULT)
         self.values = [
-            one if one is now else wrap(one) for one, now in zip(self.values, present, strict=True)
+            item if item is now else wrap(item) for item, now in zip(self.values, present, strict=True)
         ]
         inside = map(contents, self.cells)
         self.cell_values = [
-            one if one is now else wrap(one) for one, now in zip(self.cell_values, inside, strict=True)
+            item if item is now else wrap(item) for item, now in zip(self.cell_values, inside, strict=True)
         ]
         for at, sequence in enumerate(self.sequences):
             there = set(map(id, sequence))
-            self.contents[at] = tuple(one if id(one) in there else wrap(one) for one in self.contents[at])
+            self.contents[at] = tuple(
+                content if id(content) in there else wrap(content) for content in self.contents[at]
+            )
 
     def changes(self) -> list[Change]:
         return [] if self.is_current() else [*self._entry_changes(), *self._other_changes()]
@@ -324,11 +332,11 @@ class References:
                 self._reorder(mapping, key)
 
     def _reorder(self, mapping: dict[Any, Any], key: Any) -> None:
-        """Move behind `key` what stood behind it: hooks run, and children are listed, in this order."""
+        """Return a re-inserted `key` to its old position, since hooks run and children are listed in dict order."""
         plain = _plain(mapping)
         keys = next((scope.keys for scope in self.scopes if scope.mapping is mapping), ())
         # Found by hash, since comparing keys would run their `__eq__`, which for tensors gives no answer.
-        at = {one: at for at, one in enumerate(keys)}.get(key, len(keys))
+        at = {item: at for at, item in enumerate(keys)}.get(key, len(keys))
         for later in keys[at + 1 :]:
             if plain.__contains__(mapping, later):
                 value = dict.get(mapping, later)

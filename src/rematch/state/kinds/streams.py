@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rematch._torch import devices
-from rematch.state.change import Aspect, Change, Path, Root
+from rematch.state.change import Aspect, Change, Path, Root, Snapshot
 
 
 class Stream(NamedTuple):
@@ -43,7 +43,7 @@ def _comparable(state: Any) -> Any:
     if isinstance(state, dict):
         return [_comparable(value) for value in state.values()]
     if isinstance(state, _Tracked):
-        return [(name, one.numpy().tobytes()) for name, one in state.by_name.items()]
+        return [(name, tensor.numpy().tobytes()) for name, tensor in state.by_name.items()]
     return state.tobytes() if hasattr(state, "tobytes") else state
 
 
@@ -61,7 +61,7 @@ def _is_tracker(kind: type) -> bool:
 def _read_tracker(tracker: Any) -> _Tracked:
     states = tracker.get_states().items()
     return _Tracked(
-        {name: one.get_state() if isinstance(one, torch.Generator) else one for name, one in states}
+        {name: item.get_state() if isinstance(item, torch.Generator) else item for name, item in states}
     )
 
 
@@ -76,7 +76,7 @@ def _write_tracker(tracker: Any, kept: _Tracked) -> None:
 
 
 def trackers() -> list[Stream]:
-    """DeepSpeed's, which no search finds, because rematch does not look inside a training engine."""
+    """DeepSpeed's RNG tracker. No search finds it, because rematch does not look inside a training engine."""
     module = sys.modules.get("deepspeed.runtime.activation_checkpointing.checkpointing")
     tracker = getattr(module, "_CUDA_RNG_STATE_TRACKER", None)
     return [stream(tracker, Path(Root.OUTER, ""))] if tracker is not None and tracker.get_states() else []
@@ -138,29 +138,38 @@ def torch_streams(
     return [stream(source, Path(Root.OUTER, name)) for source in sources]
 
 
-class Streams:
+class Streams(Snapshot):
     def __init__(self, streams: list[Stream]) -> None:
         self.positions: list[tuple[Stream, Position]] = []
         self.add(streams)
 
     def add(self, streams: list[Stream]) -> None:
-        for one in streams:
-            if not any(known.source is one.source for known, _ in self.positions):
-                self.positions.append((one, Position(one.read())))
+        for stream in streams:
+            if not any(known.source is stream.source for known, _ in self.positions):
+                self.positions.append((stream, Position(stream.read())))
 
     def keep_drawn(self) -> None:
         """Forget the streams that the forward did not draw from: they may be another thread's."""
-        self.positions = [(one, then) for one, then in self.positions if Position(one.read()) != then]
+        self.positions = [
+            (stream, then) for stream, then in self.positions if Position(stream.read()) != then
+        ]
 
     def changes(self) -> list[Change]:
         return [
-            Change(one.path, then, now, partial(_seek, one, then), id(one.source), partial(_mark, one))
-            for one, then in self.positions
-            if (now := Position(one.read())) != then
+            Change(
+                stream.path,
+                then,
+                now,
+                partial(_seek, stream, then),
+                id(stream.source),
+                partial(_mark, stream),
+            )
+            for stream, then in self.positions
+            if (now := Position(stream.read())) != then
         ]
 
     def again(self) -> Streams:
-        return Streams([one for one, _ in self.positions])
+        return Streams([stream for stream, _ in self.positions])
 
 
 def _mark(one: Stream) -> str:

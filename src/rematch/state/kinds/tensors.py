@@ -14,9 +14,10 @@ from operator import attrgetter
 from torch import Tensor
 
 from rematch._torch import tensors as internals
-from rematch.state.change import Aspect, Change, Path, Root
+from rematch.state.change import Aspect, Change, Path, Root, Scoped, Snapshot
 from rematch.state.kinds import copies
-from rematch.state.kinds.copies import LARGEST_GUESS, SMALL, Allowance, Held, without_repeats
+from rematch.state.kinds.copies import LARGEST_GUESS, SMALL, Allowance, Reservation, without_repeats
+from rematch.state.kinds.references import Unkept
 from rematch.state.watchlist import Depth, Watchlist
 
 NOT_COPIED = "rematch keeps no copy of weights, activations or tensors beyond its budget"
@@ -41,7 +42,14 @@ class TensorIndex:
         self.devices: set[int] = set()  # the accelerators that hold them, by index
         self.movable: list[int] = []  # their storage is worth keeping, in case `.data` is replaced
         self.pointers: list[int] | None = None
-        self.storages: dict[int, Held] = {}  # reused while `pointers` are unchanged
+        self.storages: dict[int, Reservation] = {}  # reused while `pointers` are unchanged
+
+    @classmethod
+    def of(cls, tensors: list[Tensor], paths: list[Path]) -> TensorIndex:
+        index = cls()
+        for tensor, path in zip(tensors, paths, strict=True):
+            index.add(tensor, path)
+        return index
 
     def add(self, tensor: Tensor, path: Path, is_alias: bool = False) -> None:
         if tensor.is_inference():
@@ -80,13 +88,15 @@ class TensorIndex:
             return set(self.allowances)
         is_few = len(self.small) <= _FEW_TENSORS and self.small_bytes <= _FEW_BYTES
         cheap = self.allowances if depth is Depth.THOROUGH else self.small if is_few else ()
-        found = {at for at in cheap if self.all[at].is_cpu}
+        found = {at for at in cheap if self.all[at].is_cpu} if cheap else set()
         if known := watchlist.unannounced:
             found.update(at for at in self.allowances if self.paths[at].pattern in known)
         return found
 
 
-class Tensors:
+class Tensors(Snapshot):
+    """The versions, flags and addresses of an index's tensors, and copies of those that fit the budget."""
+
     def __init__(
         self, index: TensorIndex, depth: Depth, watchlist: Watchlist, is_present: bool = False
     ) -> None:
@@ -101,8 +111,7 @@ class Tensors:
                 if (kept := copies.STORAGES.hold(tensors[at], copy=False)) is not None:
                     index.storages[at] = kept
         self.storages = index.storages
-        self.copies: dict[int, Held] = {}
-        self.rewound: set[int] = set()
+        self.copies: dict[int, Reservation] = {}
         self.compared = index.compared(depth, watchlist) if index.allowances else set()
         for at, allowance in index.allowances.items():
             if watchlist.needed and index.paths[at].pattern in watchlist.needed:
@@ -117,7 +126,8 @@ class Tensors:
         flags = list(map(_flag, tensors))
         pointers = list(map(Tensor.data_ptr, index.dense))
         if versions == self.versions and flags == self.flags and pointers == self.pointers:
-            return [self._content_change(at, True) for at in sorted(self.compared) if self._differs(at)]
+            unseen = sorted(filter(self._differs, self.compared))
+            return [self._content_change(at, True) for at in unseen] if unseen else []
         moved = set() if pointers == self.pointers else self._moved(pointers)
         written = {at for at, (a, b) in enumerate(zip(versions, self.versions, strict=True)) if a != b}
         unannounced = set(filter(self._differs, self.compared - written - moved))
@@ -159,14 +169,15 @@ class Tensors:
 
     def distrust(self, tensors: Container[int]) -> None:
         """Restoring rewinds these version counters, so an equal version no longer proves equal contents."""
-        self.rewound |= {at for at in self.copies if id(self.index.all[at]) in tensors} - self.compared
-        self.compared |= self.rewound
+        rewound = [at for at in self.copies if id(self.index.all[at]) in tensors]
+        self.compared.update(rewound)
 
     def _differs(self, at: int) -> bool:
         tensor = self.index.all[at]
-        if tensor.is_cpu or self.depth is Depth.WAITING:
+        if tensor.is_cpu or self.depth is not Depth.QUICK:
             return not copies.holds(self.copies[at], tensor)
-        return True  # It is known to be written, and asking the device would stall it.
+        # Assume a write: this place has had unversioned ones, and comparing would stall the device.
+        return True
 
     def _content_change(self, at: int, unannounced: bool) -> Change:
         tensor, path, version = self.index.all[at], self.index.paths[at], self.versions[at]
@@ -180,40 +191,29 @@ class Tensors:
         source = copy if storage is not None or not is_moved or _fits(copy, tensor) else None
         kept = source or (None if is_written else storage)
         restore = None if kept is None else partial(_rewrite, tensor, storage, source, version)
-        then = Unkept(version) if kept is None else kept.tensor
-        peek, unannounced = partial(internals.version, tensor), unannounced and at not in self.rewound
+        then = Unkept(tensor) if kept is None else kept.tensor
+        peek = partial(internals.version, tensor)
         return Change(path, then, tensor, restore, id(tensor), peek, in_tensor=True, unannounced=unannounced)
 
 
-def _fits(copy: Held | None, tensor: Tensor) -> bool:
+def _fits(copy: Reservation | None, tensor: Tensor) -> bool:
     return copy is not None and (copy.tensor.shape, copy.tensor.dtype) == (tensor.shape, tensor.dtype)
 
 
-class Inputs:
+class Inputs(Scoped):
     """Positional tensors that are activations or large. torch holds them, and rematch must not."""
 
     def __init__(self, found: list[tuple[Tensor, Path]]) -> None:
-        self.watched = [(weakref.ref(tensor), internals.version(tensor), path) for tensor, path in found]
+        self.watched = []
+        for tensor, path in found:
+            self.watched.append((weakref.ref(tensor), internals.version(tensor), path))
 
     def changes(self) -> list[Change]:
-        return [
-            Change(path, Unkept(version), tensor, None, id(tensor), in_tensor=True)
-            for reference, version, path in self.watched
-            if (tensor := internals.follow(reference)) is not None and internals.version(tensor) != version
-        ]
-
-    def again(self) -> None:
-        return None
-
-
-class Unkept:
-    """Stands for a tensor's earlier contents, of which only the version is known."""
-
-    def __init__(self, version: int) -> None:
-        self.version = version
-
-    def __repr__(self) -> str:
-        return "its earlier contents (not kept)"
+        found = []
+        for reference, version, path in self.watched:
+            if (tensor := internals.follow(reference)) is not None and internals.version(tensor) != version:
+                found.append(Change(path, Unkept(tensor), tensor, None, id(tensor), in_tensor=True))
+        return found
 
 
 def is_input(tensor: Tensor, path: Path, holds_little: bool) -> bool:
@@ -227,7 +227,9 @@ def is_input(tensor: Tensor, path: Path, holds_little: bool) -> bool:
     )
 
 
-def _rewrite(tensor: Tensor, storage: Held | None, copy: Held | None, version: int, _: object) -> None:
+def _rewrite(
+    tensor: Tensor, storage: Reservation | None, copy: Reservation | None, version: int, _: object
+) -> None:
     copies.forget(tensor)
     if storage is not None and (storage.tensor.data_ptr(), storage.tensor.shape) != (
         tensor.data_ptr(),

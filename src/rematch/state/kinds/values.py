@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rematch.state.change import Change, Path, same
+from rematch.state.change import Change, Path, Snapshot, same
 
 
 class Value(NamedTuple):
@@ -24,7 +24,7 @@ def array(source: Any, path: Path) -> Value:
     return Value(source.copy, partial(source.__setitem__, ...), path)
 
 
-class Values:
+class Values(Snapshot):
     def __init__(self, values: list[Value]) -> None:
         self.seen = [(value, value.read()) for value in values]
 

@@ -63,7 +63,7 @@ def exclude(value: Any) -> None:
 
 
 def is_driver(module: object) -> bool:
-    """A user's own `datasets.py` or `kernels.py` is none."""
+    """Whether this module belongs to one of `_DRIVERS`. A user's own `datasets.py` or `kernels.py` does not."""
     return isinstance(module, str) and f"{module}.".startswith(_DRIVERS) and not is_users_module(module)
 
 

@@ -1,5 +1,7 @@
 """The names that a function's bytecode mentions, which bound how far state is followed from it."""
 
+from __future__ import annotations
+
 import dis
 import functools
 import math
@@ -7,6 +9,14 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
+from rematch.state.change import Path, Root
+
+# Methods that run without being named.
+_IMPLICIT = "call enter exit getattr getattribute setattr getitem setitem iter next len contains bool iadd"
+ALWAYS = frozenset(
+    {"forward", "__torch_function__", "__torch_dispatch__", *(f"__{name}__" for name in _IMPLICIT.split())}
+)
+ANY_NAME = "*"  # mentioned by code that reads attributes without naming them
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _NAMED = frozenset(dis.hasname + dis.hasfree)
 
@@ -60,29 +70,29 @@ def _sort_uses(instructions: list[dis.Instruction], assigns: set[str], reads: se
     """A load is no read of an earlier value if every way to it leads through an assignment of its name."""
     assigned_until: dict[str, float] = {}
     targets: list[int] = []
-    for at, one in enumerate(instructions):
-        if one.opcode in _JUMPS:
-            targets.append(one.argval)
-        elif not isinstance(one.argval, str) or not (one.opcode in _NAMED or one.opname == "LOAD_CONST"):
+    for at, item in enumerate(instructions):
+        if item.opcode in _JUMPS:
+            targets.append(item.argval)
+        elif not isinstance(item.argval, str) or not (item.opcode in _NAMED or item.opname == "LOAD_CONST"):
             continue
-        elif one.opname.startswith(("STORE", "DELETE")):
-            assigns.add(one.argval)
-            assigned_until[one.argval] = min((to for to in targets if to > one.offset), default=math.inf)
+        elif item.opname.startswith(("STORE", "DELETE")):
+            assigns.add(item.argval)
+            assigned_until[item.argval] = min((to for to in targets if to > item.offset), default=math.inf)
         elif _only_adds(instructions[at + 1 : at + 4]):
-            assigns.add(one.argval)
-        elif one.opname not in ("LOAD_CLOSURE", "MAKE_CELL") and one.offset >= assigned_until.get(
-            one.argval, -1
+            assigns.add(item.argval)
+        elif item.opname not in ("LOAD_CLOSURE", "MAKE_CELL") and item.offset >= assigned_until.get(
+            item.argval, -1
         ):
-            reads.add(one.argval)
+            reads.add(item.argval)
 
 
 def _only_adds(following: list[dis.Instruction]) -> bool:
     """Whether a value that these instructions follow is a key or container in `a[key] = ...` or `a.append(...)`."""
-    kinds = [one.opname for one in following]
+    kinds = [item.opname for item in following]
     return (
         "STORE_SUBSCR" in kinds[:2]
         or kinds[1:] == ["LOAD_ATTR", "STORE_SUBSCR"]
-        or any(one.opcode in dis.hasname and one.argval in ("append", "extend") for one in following[:1])
+        or any(item.opcode in dis.hasname and item.argval in ("append", "extend") for item in following[:1])
     )
 
 
@@ -100,3 +110,35 @@ def by_line(code: CodeType) -> dict[int, tuple[set[str], set[str]]]:
             if instruction.opname in ("STORE_SUBSCR", "STORE_SLICE"):
                 lines[line][1].add("[]")
     return lines
+
+
+class Names:
+    """What all the code that a region can run does with each name."""
+
+    def __init__(self, outer: Names | None = None) -> None:
+        self.mentioned: set[str] = set(outer.mentioned if outer else ALWAYS)
+        self.assigned: set[str] = set(outer.assigned if outer else ())
+        self.read: set[str] = set(outer.read if outer else ())
+        self.codes: set[int] = set()
+        self._signature: frozenset[str] | None = None
+
+    def signature(self) -> frozenset[str]:
+        """Equal for two finished searches that mention the same names."""
+        self._signature = self._signature or frozenset(self.mentioned)
+        return self._signature
+
+    def add(self, used: Mentions) -> None:
+        self.mentioned |= used.names
+        self.assigned |= used.assigns
+        self.read |= used.reads
+        self.codes.update(used.codes)
+
+    def is_output(self, path: Path) -> bool:
+        """Whether the region only ever writes to this place, so that no earlier value there can matter."""
+        name = (path.parent or path).step if path.is_item else path.step
+        return (
+            path.root is not Root.ARGUMENT
+            and type(name) is str
+            and name in self.assigned
+            and name not in self.read
+        )

@@ -23,11 +23,11 @@ from rematch._support.origin import Origin, is_platform_module, of_file
 from rematch._torch import modules as internals
 from rematch._torch.tensors import is_sharded, is_zero3
 from rematch.state.change import ATOMS, MISSING, Aspect, Path, Root
+from rematch.state.containers import attributes_of, slots_of
 from rematch.state.kinds.references import References, contents, hook_path, named
 from rematch.state.search import bounds
-from rematch.state.search.code import mentions
-from rematch.state.search.names import ALWAYS, ANY_NAME, Names
-from rematch.state.search.walk import Sighting, Walk, attributes_of, is_decorated, slots_of
+from rematch.state.search.code import ALWAYS, ANY_NAME, Names, mentions
+from rematch.state.search.walk import Feature, Walk, is_decorated
 
 # Through these, code reads attributes that it does not name.
 _DYNAMIC = frozenset({"getattr", "vars", "__dict__", "asdict", "astuple"})
@@ -48,14 +48,14 @@ class Reach(Walk):
     """The places behind some roots. It is kept for later calls while none of its references changes.
 
     What changes from call to call, such as a counter, would make it stale at once. So the places marked in
-    `restless` are listed in `each_call` instead. Unless `is_deep`, a module's children are not entered.
+    `volatile` are listed in `each_call` instead. Unless `is_deep`, a module's children are not entered.
     """
 
     def __init__(
-        self, roots: list[tuple[Any, Path]], restless: set[Hashable], names: Names, is_deep: bool
+        self, roots: list[tuple[Any, Path]], volatile: set[Hashable], names: Names, is_deep: bool
     ) -> None:
         super().__init__(names, is_per_call=False)
-        self.restless, self.is_deep = restless, is_deep
+        self.volatile, self.is_deep = volatile, is_deep
         self.each_call: dict[Hashable, Callable[[Walk], None]] = {}
         self.modules: set[int] = set()
         # Where libraries keep their functions. Patching one is rare, so only thorough snapshots look.
@@ -67,7 +67,7 @@ class Reach(Walk):
             self._hooks(hooks, Path(Root.OUTER, "torch.nn.modules.module"), "global hooks")
         for value, path in roots:
             if type(value) is types.FunctionType and not is_decorated(value):
-                self.code(value, path)  # Its closure belongs to this call alone, and the call's walk has it.
+                self.code(value, path)  # Its closure may differ per call, so `ArgumentWalk` visits that.
             else:
                 self.push(value, path)
         self.finish()
@@ -98,7 +98,7 @@ class Reach(Walk):
         return value
 
     def defer(self, mark: Hashable, visit: Callable[[Walk], None], always: bool = False) -> bool:
-        if always or mark in self.restless:
+        if always or mark in self.volatile:
             self.each_call[mark] = visit
             return True
         return False
@@ -131,17 +131,16 @@ class Reach(Walk):
         by_user = of_file(function.__code__.co_filename) is Origin.USER
         new = used.names - self.names.mentioned
         if by_user and not _GRAD_MODE.isdisjoint(used.names & used.reads):
-            self.sighted |= Sighting.GRAD_MODE
+            self.features |= Feature.GRAD_MODE
         if by_user and not _DYNAMIC.isdisjoint((*used.names, *used.globals)):
             new |= {ANY_NAME}
         if by_user and not used.names.isdisjoint(("register_hook", "register_prehook")):
-            self.sighted |= Sighting.GRADIENT_HOOK
-        if not used.names.isdisjoint(
-            ("wait_stream", "wait_event")
-        ):  # A side stream starts by waiting for another.
-            self.sighted |= Sighting.SIDE_STREAM
+            self.features |= Feature.GRADIENT_HOOK
+        # Code that uses a side stream first makes it wait for another stream.
+        if not used.names.isdisjoint(("wait_stream", "wait_event")):
+            self.features |= Feature.SIDE_STREAM
         if not _CONVOLUTIONS.isdisjoint((*used.names, *used.globals)):
-            self.sighted |= Sighting.CONVOLUTION
+            self.features |= Feature.CONVOLUTION
         self.names.add(used)
         self.names.mentioned |= new
         for name in sorted(new & self.waiting.keys()):
@@ -167,7 +166,7 @@ class Reach(Walk):
         if id(package) in bounds.excluded or bounds.is_driver(title):
             return []
         if title == "numpy" and "random" in names:
-            importlib.import_module("numpy.random")  # NumPy loads it on first use, which is too late.
+            importlib.import_module("numpy.random")  # NumPy would import it only after the snapshot.
         found = []
         for name in sorted(scope.keys() & names):
             if isinstance(scope[name], types.ModuleType):
@@ -239,13 +238,13 @@ class Reach(Walk):
         path, attributes = Path(Root.MODULE, weakref.ref(value)), attributes_of(value)
         self.modules.add(id(value))
         if internals.is_compiled(value) or type(value).__name__ == "OptimizedModule":
-            self.sighted |= Sighting.COMPILED
+            self.features |= Feature.COMPILED
         if internals.is_sharded(value):
-            self.sighted |= Sighting.FSDP
+            self.features |= Feature.FSDP
         if internals.convolves(value):
-            self.sighted |= Sighting.CONVOLUTION
+            self.features |= Feature.CONVOLUTION
         if internals.drops_inside_rnn(value):
-            self.sighted |= Sighting.RNN_DROPOUT
+            self.features |= Feature.RNN_DROPOUT
         has_hooks = any(attributes.get(name) for name in internals.HOOKS)
         for name in internals.HOOKS + internals.HOOK_OPTIONS * has_hooks:
             self._hooks(attributes.get(name, {}), path, name.strip("_").replace("_", " "))
@@ -259,7 +258,7 @@ class Reach(Walk):
         self._registry(attributes.get(internals.BUFFERS, {}), path, Aspect.BUFFER)
         parameters = attributes.get(internals.PARAMETERS, {})
         if any(is_zero3(weight) for weight in parameters.values() if weight is not None):
-            self.sighted |= Sighting.ZERO3
+            self.features |= Feature.ZERO3
         if not internals.is_sharded(value) and not any(map(is_sharded, parameters.values())):
             self._registry(parameters, path, Aspect.PARAMETER)
         self.references.add_scope(
@@ -315,7 +314,7 @@ def _is_definition(value: Any) -> bool:
 
 
 def _is_observer(hook: Any) -> bool:
-    """FSDP's hooks and those of torch's profiling tools come and go by their own rules."""
+    """Whether FSDP or a torch profiling tool owns this hook. They add and remove their own, so it is not restored."""
     module = getattr(getattr(hook, "func", hook), "__module__", None)
     return isinstance(module, str) and module.startswith(
         ("torch.distributed", "torch.utils", "torch.profiler")

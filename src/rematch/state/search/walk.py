@@ -1,4 +1,4 @@
-"""Visiting values and listing the places in them. `handed.py` and `reach.py` each make one such walk."""
+"""Visiting values and listing the places in them. `arguments.py` and `reach.py` each make one such walk."""
 
 from __future__ import annotations
 
@@ -22,12 +22,13 @@ from rematch._torch import modules as module_internals
 from rematch._torch.tensors import is_dense, is_sharded, is_weight, is_zero3
 from rematch._torch.threadstate import Unobserved
 from rematch.state.change import ATOMS, MISSING, Label, Path, Root
+from rematch.state.containers import attributes_of, read_slot
 from rematch.state.kinds import streams, values
 from rematch.state.kinds.copies import LARGEST_GUESS, SMALL
-from rematch.state.kinds.references import Detached, Place, References, Unheld, contents
+from rematch.state.kinds.references import Detached, Place, References, Unkept, contents
 from rematch.state.kinds.tensors import TensorIndex
 from rematch.state.search import bounds
-from rematch.state.search.names import Names
+from rematch.state.search.code import Names
 
 _VISITORS = (
     (Tensor, "tensor"),
@@ -57,7 +58,7 @@ def _visitor_name(kind: type) -> str:
     return name or ("opaque" if bounds.is_opaque(kind) else "instance")
 
 
-class Sighting(enum.Flag):
+class Feature(enum.Flag):
     """What a walk has met that changes how a region must be treated."""
 
     NOTHING = 0
@@ -65,7 +66,7 @@ class Sighting(enum.Flag):
     FSDP = enum.auto()
     ZERO3 = enum.auto()
     GRAD_MODE = enum.auto()  # the user's code asks whether gradients are on
-    GRADIENT_HOOK = enum.auto()  # the user's code registers one
+    GRADIENT_HOOK = enum.auto()  # the user's code registers a gradient hook
     CONVOLUTION = enum.auto()
     RNN_DROPOUT = enum.auto()
     SIDE_STREAM = enum.auto()  # the program's code waits for a stream
@@ -76,13 +77,13 @@ class Sighting(enum.Flag):
 class Walk(abc.ABC):
     """A breadth-first visit that runs none of the user's code and lists each place once.
 
-    What a subclass decides is how far to go at modules, classes, code and objects.
+    Subclasses decide how far to follow modules, classes, code and objects.
     """
 
     def __init__(self, names: Names, is_per_call: bool) -> None:
         self.is_per_call = is_per_call
         self.needed: Container[Label] = ()  # the places whose values are worth holding whatever their size
-        self.names, self.sighted = names, Sighting.NOTHING
+        self.names, self.features = names, Feature.NOTHING
         self.references = References()
         self.tensors = TensorIndex()
         self.inputs: list[tuple[Tensor, Path]] = []
@@ -107,7 +108,7 @@ class Walk(abc.ABC):
         while todo:
             value, path = todo.popleft()
             if len(self.seen) > bounds.MOST_OBJECTS:
-                self.sighted |= Sighting.TOO_MUCH
+                self.features |= Feature.TOO_MUCH
                 todo.clear()
                 return
             kind = type(value)
@@ -115,7 +116,7 @@ class Walk(abc.ABC):
             getattr(self, name)(value, path)
 
     def keep(self, value: Any, path: Path) -> Any:
-        """Follow `value`, and return what a snapshot should hold for it."""
+        """Visit `value`. Return what a snapshot holds: the value, or a stand-in if holding it could leak memory."""
         if (
             path.root is not Root.ARGUMENT
             and issubclass(type(value), Tensor)
@@ -124,7 +125,7 @@ class Walk(abc.ABC):
             is_large = is_dense(value) and not value.is_inference() and value.nbytes > SMALL
             if is_large:
                 if self.names.is_output(path) and not is_weight(value):
-                    return Unheld(value)
+                    return Unkept(value)
                 self.large[id(value)] = path
             if not value.is_leaf or (is_large and self.is_per_call and path.pattern in replaced):
                 stand_in = Detached.of(value, path.pattern in self.needed or not self.is_per_call)
@@ -176,7 +177,10 @@ class Walk(abc.ABC):
 
     @abc.abstractmethod
     def defer(self, mark: Hashable, visit: Callable[[Walk], None], always: bool = False) -> bool:
-        """Whether the place with this mark is left to each call's own walk, which then runs `visit`."""
+        """Whether to leave a place out of the cached search. If so, each call's own walk runs `visit` for it.
+
+        `mark` identifies the place, as in `References.stale`.
+        """
 
     @abc.abstractmethod
     def cell(self, cell: types.CellType, name: str, by_user: bool) -> None: ...
@@ -214,7 +218,7 @@ class Walk(abc.ABC):
             self.tensors.add(value, path)
             self.attributes(value, path)
         elif is_zero3(value):
-            self.sighted |= Sighting.ZERO3
+            self.features |= Feature.ZERO3
 
     def stream(self, value: Any, path: Path) -> None:
         self.streams.append(streams.stream(value, path))
@@ -228,7 +232,7 @@ class Walk(abc.ABC):
             self.scripts.append(value)
         self.push(module_internals.python_behind(value), path)
         if distributed.is_group(value):
-            self.sighted |= Sighting.PROCESS_GROUP
+            self.features |= Feature.PROCESS_GROUP
         if bounds.is_consumable(type(value)):
             self.consumables.append((type(value).__name__, path))
 
@@ -254,7 +258,7 @@ class Walk(abc.ABC):
         origin = of_file(code.co_filename)
         if origin is Origin.PLATFORM or bounds.is_driver(value.__module__):
             if module_internals.is_compiled(value):
-                self.sighted |= Sighting.COMPILED
+                self.features |= Feature.COMPILED
             self._look_through(dict(zip(code.co_freevars, map(contents, cells or ()), strict=True)), path)
             return
         for name, cell in zip(code.co_freevars, cells or (), strict=True):
@@ -269,7 +273,7 @@ class Walk(abc.ABC):
         self.code(value, path)
 
     def _look_through(self, closure: dict[str, Any], path: Path) -> None:
-        """A decorator or wrapper of torch's: only what it calls, and with which keywords, is the user's."""
+        """Follow only the callables and keywords in a framework wrapper's closure. The rest is not user state."""
         if closure.keys() == {"start", "end", "functions"}:  # one segment of `checkpoint_sequential`
             closure = dict(enumerate(closure["functions"][closure["start"] : closure["end"] + 1]))  # type: ignore[arg-type]
         if type(closure.get("kwargs")) is dict:
@@ -318,7 +322,7 @@ class Walk(abc.ABC):
 
     def slot(self, value: Any, slot: Any, path: Path) -> None:
         self.place(
-            functools.partial(_read_slot, slot, value), functools.partial(_write_slot, slot, value), path
+            functools.partial(read_slot, slot, value), functools.partial(_write_slot, slot, value), path
         )
 
     def variable(self, variable: Any, path: Path) -> None:
@@ -336,32 +340,9 @@ class Walk(abc.ABC):
 
 
 def is_decorated(function: types.FunctionType) -> bool:
-    """Whether a library wrapped this when its class or module was defined. Its closure then lasts too."""
+    """Whether this is a library's wrapper, made at definition time. Its closure outlives a call, so is cached."""
     is_wrapper = "__wrapped__" in vars(function) and "<locals>" not in function.__qualname__
     return is_wrapper and of_file(function.__code__.co_filename) is Origin.LIBRARY
-
-
-def attributes_of(value: Any) -> dict[str, Any]:
-    """An object's `__dict__`, without running any code of its own."""
-    try:
-        attributes = object.__getattribute__(value, "__dict__")
-    except Exception:
-        return {}
-    return attributes if isinstance(attributes, dict) else {}
-
-
-def slots_of(value: Any) -> list[tuple[str, Any]]:
-    classes = (vars(base) for base in type(value).__mro__ if "__slots__" in vars(base))
-    return [
-        item for scope in classes for item in scope.items() if type(item[1]) is types.MemberDescriptorType
-    ]
-
-
-def _read_slot(slot: Any, owner: Any) -> Any:
-    try:
-        return slot.__get__(owner)
-    except AttributeError:
-        return MISSING
 
 
 def _write_slot(slot: Any, owner: Any, value: Any) -> None:

@@ -17,11 +17,12 @@ from rematch._support.origin import is_platform_module
 from rematch._torch.modules import children, identity
 from rematch._torch.threadstate import FUNCTION_MODES, Unobserved, is_observer
 from rematch.state.change import ATOMS, Path, Root
+from rematch.state.containers import attributes_of, slots_of
 from rematch.state.kinds.references import named
 from rematch.state.kinds.tensors import is_input
 from rematch.state.search import bounds
-from rematch.state.search.names import ANY_NAME, Names
-from rematch.state.search.walk import Walk, attributes_of, is_decorated, slots_of
+from rematch.state.search.code import ANY_NAME, Names
+from rematch.state.search.walk import Walk, is_decorated
 
 _NO_NAMES = Names()
 
@@ -35,42 +36,45 @@ class _Mentioned:
         return name in self.names.mentioned
 
 
-class Handed(Walk):
+class ArgumentWalk(Walk):
     def __init__(self) -> None:
         super().__init__(_NO_NAMES, is_per_call=True)
         self.roots: list[tuple[Any, Path]] = []
-        self.visited: set[Hashable] = set()  # the marks of the restless places that it has taken over
+        # The marks of the places that the cached search left to this walk.
+        self.visited: set[Hashable] = set()
         self._mentioned = _Mentioned()
         self._waiting: list[tuple[str, Callable[[], None]]] = []
 
     @classmethod
-    def of_call(cls, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], holds_little: bool) -> Handed:
+    def of_call(
+        cls, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], holds_little: bool
+    ) -> ArgumentWalk:
         """`holds_little` is for an engine that lets go of the inputs, so that a snapshot must too."""
-        handed = cls()
+        arguments = cls()
         with Unobserved():
-            handed.push(fn, Path(Root.OUTER, "self"))
+            arguments.push(fn, Path(Root.OUTER, "self"))
             bound = len(fn.args) if type(fn) is partial else 0
             callee = fn.func if bound else fn
             for index, arg in enumerate(args, bound):
                 if type(arg) not in ATOMS:
                     path = Path(Root.ARGUMENT, (callee, index))
                     if isinstance(arg, Tensor) and is_input(arg, path, holds_little):
-                        handed.inputs.append((arg, path))
-                        handed.attributes(arg, path)
+                        arguments.inputs.append((arg, path))
+                        arguments.attributes(arg, path)
                     else:
-                        handed.push(arg, path)
-            handed.keywords(kwargs)
+                        arguments.push(arg, path)
+            arguments.keywords(kwargs)
             for mode in FUNCTION_MODES.read() if FUNCTION_MODES.size() else ():
                 if not is_observer(mode):
-                    handed.push(mode, Path(Root.AMBIENT, type(mode).__name__))
-            handed.finish()
-        return handed
+                    arguments.push(mode, Path(Root.AMBIENT, type(mode).__name__))
+            arguments.finish()
+        return arguments
 
     def first_module(self) -> nn.Module | None:
         return next((root for root, _ in self.roots if isinstance(root, nn.Module)), None)
 
     def anchors(self) -> list[Any]:
-        """The lasting objects that tell this call's site from others: its first code and first module."""
+        """What tells this call's site from others: the code of its first two functions, and its first module."""
         anchors: list[Any] = [root.__code__ for root, _ in self.roots if type(root) is types.FunctionType][:2]
         module = self.first_module()
         while type(module) in (nn.Sequential, nn.ModuleList) and module:  # Slicing makes these anew.
@@ -88,7 +92,7 @@ class Handed(Walk):
             self.finish()
 
     def close(self) -> None:
-        """Let go of what no code has mentioned."""
+        """Drop the pending visits to attributes that no code mentions."""
         self._waiting.clear()
 
     def defer(self, mark: Hashable, visit: Callable[[Walk], None], always: bool = False) -> bool:

@@ -31,7 +31,7 @@ def is_plainly_own(region: Region, change: Change) -> bool:
     )
 
 
-class Writers:
+class OtherThreads:
     """Which places move while the thread that recomputes stands still."""
 
     def __init__(self) -> None:
@@ -40,21 +40,27 @@ class Writers:
 
     def watch(self, region: Region, changes: Sequence[Change], pass_seconds: float) -> None:
         """Wait a moment, the first time that one of these could be another's, and see what moves."""
-        unsure = {one.path.pattern for one in changes if not is_plainly_own(region, one)} - self._watched
+        unsure = {
+            change.path.pattern for change in changes if not is_plainly_own(region, change)
+        } - self._watched
         if unsure and others_may_write():
             self._watched |= unsure
             _, present = region.state.survey()
             time.sleep(min(max(_WAIT_IN_PASSES * pass_seconds, _SHORTEST_WAIT_S), _LONGEST_WAIT_S))
             moved = region.state.since(present)
-            self.foreign.update(one.path.pattern for one in moved if not is_plainly_own(region, one))
+            self.foreign.update(change.path.pattern for change in moved if not is_plainly_own(region, change))
 
     def own(self, region: Region, writes: Sequence[Change]) -> list[Change]:
         """Those of a pass's writes that may be taken back."""
         # On Hopper the first attention call puts cuDNN first, and no later call would do so again (sdp_utils.cpp).
         writes = [change for change in writes if change.path.step != SDPA_PRIORITY]
-        if all(is_plainly_own(region, one) for one in writes) or not others_may_write():
+        if all(is_plainly_own(region, write) for write in writes) or not others_may_write():
             return list(writes)
-        return [one for one in writes if one.path.pattern not in self.foreign and not is_stray(region, one)]
+        return [
+            write
+            for write in writes
+            if write.path.pattern not in self.foreign and not is_stray(region, write)
+        ]
 
 
 def is_stray(region: Region, change: Change) -> bool:
@@ -63,14 +69,18 @@ def is_stray(region: Region, change: Change) -> bool:
     return is_named and not is_plainly_own(region, change) and region.counterpart(change) is None
 
 
-def without_labels(region: Region, writes: Sequence[Change]) -> list[Change]:
-    """If a pass has refilled a tensor that cannot be put back, what says which values that holds must stay too."""
-    if all(one.restore is not None for one in writes if one.in_tensor):
+def without_bookkeeping(region: Region, writes: Sequence[Change]) -> list[Change]:
+    """The writes that may be undone.
+
+    If the pass overwrote a tensor that cannot be restored, its writes to indices and flags are left out: they may
+    record what that tensor now holds, as the number of the layer in a staging buffer does.
+    """
+    if all(write.restore is not None for write in writes if write.in_tensor):
         return list(writes)
 
-    def is_label(change: Change) -> bool:
+    def is_bookkeeping(change: Change) -> bool:
         grown, first = growth(change), region.counterpart(change)
         is_plain = change.is_container or change.now is None or type(change.now) in (int, str, bool, tuple)
         return is_plain and not (grown and first is not None and grown == first.growth)
 
-    return [one for one in writes if not is_label(one)]
+    return [write for write in writes if not is_bookkeeping(write)]

@@ -9,8 +9,6 @@ from torch.utils import checkpoint as checkpointing
 
 import rematch
 from core.parts import WIDTH, batch, call, needs_torch, stack, stack_job, through
-from core.test_compile import two_lengths
-from rematch._torch import compiler
 from trials import faults, heard, reference, small_heap, train, trial
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs")
@@ -123,18 +121,6 @@ def test_a_repair_gets_one_line(job, notices, capsys):
     assert ("--leave BatchNorm1d" in at_once) if job is statistics else not at_once
     lines = (at_once + heard(notices, capsys)).splitlines()
     assert len(lines) == 1 and f"rematch: repaired {REPAIRED[job]}" in lines[0], lines
-
-
-@pytest.mark.skipif(
-    not compiler.CAN_PIN_GRAPHS, reason="this torch cannot keep a function on its first graph"
-)
-def test_a_function_kept_on_its_graph_gets_its_line(notices, capsys):
-    job = two_lengths(None)
-    try:
-        assert faults(job, reference(job), rematch.enabled()) == []
-    finally:
-        torch._dynamo.reset()
-    assert "`standardise` on the compiled graph" in heard(notices, capsys)
 
 
 @pytest.mark.parametrize(
