@@ -74,12 +74,13 @@ def parts(device):
     left_out = containing("hypothesis", "core") if missing(["hypothesis"]) else []
     core += [f"--ignore={path}" for path in left_out]
     return [
-        measurement("failure", 40),
-        measurement("overhead", 90),
-        measurement("planner", 70, ("scipy",)),
+        measurement("failure", 35),
+        measurement("overhead", 60),
+        measurement("memory", 90, ("transformers", "scipy")),
+        measurement("planner", 60, ("scipy",)),
         gpu_tests("planner", 30, ("scipy",)),
-        gpu_tests("recipe", 90, RECIPE_PACKAGES),
-        tests("core-tests", 130, core, remark="; some left out, for want of hypothesis" * bool(left_out)),
+        gpu_tests("recipe", 70, RECIPE_PACKAGES),
+        tests("core-tests", 110, core, remark="; some left out, for want of hypothesis" * bool(left_out)),
     ]
 
 

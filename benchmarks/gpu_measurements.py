@@ -227,10 +227,20 @@ def planner(device):
     compare("halfway", plan(memory=math.ceil((none.peak_bytes + full.peak_bytes) / 2)))
 
 
+def memory(device):
+    """The four cases of `memory.py`. Its budgets must hold, and its speeds are only reported."""
+    from memory import Job, cases
+
+    if device == "cpu":
+        return tell("--memory", "skipped", "needs an accelerator's counters")
+    for name, has_held, figures in cases(Job(device), rounds=4):
+        tell(f"--memory, {name}", has_held and "measured", figures)
+
+
 if __name__ == "__main__":
     name, device = sys.argv[1:]
     if device == "sim":
         import simulated
 
         simulated.load()
-    {function.__name__: function for function in (card, failure, overhead, planner)}[name](device)
+    {function.__name__: function for function in (card, failure, overhead, planner, memory)}[name](device)

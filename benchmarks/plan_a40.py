@@ -13,13 +13,13 @@ from pathlib import Path
 import torch
 from scipy.optimize import brentq
 
+from rematch.budget.blocks import find_blocks
 from rematch.planner.choose.search import BatchSearch, best_choices
 from rematch.planner.fitted import FIT
 from rematch.planner.hardware import from_table
 from rematch.planner.job import read_job
 from rematch.planner.measure.driver import StepDriver
 from rematch.planner.measure.optimizers import read_optimizer
-from rematch.planner.model.blocks import find_blocks
 from rematch.planner.model.steps import batch_maker
 from rematch.planner.options import Checkpointing
 from rematch.planner.predict.prediction import Prediction

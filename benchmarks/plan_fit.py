@@ -13,13 +13,13 @@ import torch
 from scipy.optimize import least_squares
 
 from plan_gpus import RUNS, Run, summarize
+from rematch.budget.blocks import find_blocks
 from rematch.planner.choose.search import BatchSearch
 from rematch.planner.fitted import FIT, Fit
 from rematch.planner.hardware import from_table, overridden
 from rematch.planner.job import read_job
 from rematch.planner.measure.driver import StepDriver
 from rematch.planner.measure.optimizers import read_optimizer
-from rematch.planner.model.blocks import find_blocks
 from rematch.planner.model.steps import batch_maker
 from rematch.planner.predict.prediction import Prediction
 

@@ -1,8 +1,9 @@
-"""TinyLlama's checkpointing failure on two CPU ranks: reproduced, explained and repaired."""
+"""TinyLlama's checkpointing failure on two CPU ranks: reproduced, explained and repaired. Then its speed."""
 
 import argparse
 import csv
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -78,9 +79,16 @@ def repair(out):
     for step, (ours, theirs) in enumerate(zip(repaired, reference, strict=True), start=1):
         print(f"{step:4}  {ours:20}{theirs}")
     require(repaired == reference, "equal losses", result)
-    print(
-        f"\nThey are equal, bit for bit. The whole output is in {out}; the story in docs/tinyllama-fsdp.md."
-    )
+    print("\nThey are equal, bit for bit. The story is in docs/tinyllama-fsdp.md.")
+
+
+def spare_memory(out):
+    with start(out / "memory", ["-m", "rematch", "run", "--memory", "auto"]) as run:
+        result = show("5. With --memory, it recomputes only what its memory requires.", run)
+    summary = re.search(r"rematch: --memory had .*", result.stdout)
+    require(result.returncode == 0 and summary, "the job to train within a budget", result)
+    require(losses(out / "memory") == losses(out / "reference"), "equal losses", result)
+    print(f"{summary[0]}\n\nThe losses are the same again. The whole output is in {out}.")
 
 
 if __name__ == "__main__":
@@ -90,5 +98,6 @@ if __name__ == "__main__":
     try:  # Two jobs run at a time, because each spends most of its time importing, one rank after the other.
         failure_and_cause(out)
         repair(out)
+        spare_memory(out)
     except KeyboardInterrupt:
         sys.exit(130)

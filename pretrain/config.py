@@ -62,8 +62,9 @@ class Settings:
         max_steps: The optimizer step to stop at.
         global_batch_size: Sequences per optimizer step, over all ranks of all nodes.
         micro_batch_size: Sequences per forward pass on one rank; auto asks rematch's planner.
-        activation_checkpointing: Recompute every block, nothing, or what rematch's planner chooses.
-        memory: The budget of one device for the auto choices, such as 44GiB. Without it, all it has.
+        activation_checkpointing: Recompute every block, nothing, what rematch's planner chooses (auto), or as
+            few blocks as the memory allows, measured while training (fit).
+        memory: The budget of one device for auto and fit, such as 44GiB. Without it, all it has.
         kernels: PyTorch's own, or stand-ins for the fused kernels that the original TinyLlama used.
         compile: Compile each block with torch.compile.
         learning_rate: The rate at the end of the warm-up.
@@ -90,7 +91,7 @@ class Settings:
     max_steps: int = 1_430_512
     global_batch_size: int = 512
     micro_batch_size: int | Literal["auto"] = 8
-    activation_checkpointing: Literal["blocks", "none", "auto"] = "blocks"
+    activation_checkpointing: Literal["blocks", "none", "auto", "fit"] = "blocks"
     memory: str | None = None
     kernels: Literal["native", "legacy"] = "native"
     compile: bool = False
@@ -152,6 +153,10 @@ class Settings:
     @property
     def planned(self) -> bool:
         return "auto" in (self.micro_batch_size, self.activation_checkpointing)
+
+    @property
+    def checkpoints_blocks(self) -> bool:
+        return self.activation_checkpointing in ("blocks", "fit")
 
     def check_batch(self, ranks: int) -> None:
         """Every rank must run the same whole number of micro-batches in a step."""

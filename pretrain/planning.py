@@ -1,5 +1,6 @@
-"""`--micro_batch_size auto` and `--activation_checkpointing auto`, through rematch's planner."""
+"""The choices that depend on memory: `auto` asks rematch's planner, and `fit` gives rematch a budget."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 from lightning.fabric import Fabric
@@ -10,7 +11,16 @@ from errors import RecipeError
 from model import GPT, job
 from ranks import together
 
-CHECKPOINTING = {"auto": "auto", "blocks": "full", "none": "none"}
+CHECKPOINTING = {"auto": "auto", "blocks": "full", "none": "none", "fit": "full"}
+
+
+def fit(fabric: Fabric, settings: Settings, stack: ExitStack) -> None:
+    """Until `stack` closes, recompute only as many of the checkpointed blocks as the memory requires."""
+    with together(fabric):
+        try:
+            stack.enter_context(rematch.enabled(memory=settings.memory or "auto"))
+        except ValueError as error:
+            raise RecipeError(f"--memory: {error}") from error
 
 
 def settle(fabric: Fabric, settings: Settings, model: GPT) -> Settings:

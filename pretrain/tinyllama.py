@@ -64,9 +64,7 @@ def setup(
     elif devices * nodes > 1:
         strategy = FSDPStrategy(
             auto_wrap_policy={Block},
-            activation_checkpointing_policy={Block}
-            if settings.activation_checkpointing == "blocks"
-            else None,
+            activation_checkpointing_policy={Block} if settings.checkpoints_blocks else None,
             state_dict_type="full",
             limit_all_gathers=True,
             cpu_offload=False,
@@ -100,6 +98,8 @@ def main(
         model = blueprint(settings.model, LEGACY if settings.kernels == "legacy" else NATIVE, settings.seed)
         if settings.planned:
             settings = planning.settle(fabric, settings, model)
+        if settings.activation_checkpointing == "fit":
+            planning.fit(fabric, settings, stack)
         state = saves.State(*build(fabric, settings, model), train_data.identity())
         if found:
             saves.restore(fabric, state, found, settings)
@@ -129,7 +129,7 @@ def build(fabric: Fabric, settings: Settings, model: GPT) -> tuple[Any, Any]:
             block.compile()
     if not isinstance(fabric.strategy, FSDPStrategy):
         materialize(model, "cpu" if fabric.device.type == "xla" else fabric.device)
-        if settings.activation_checkpointing == "blocks":
+        if settings.checkpoints_blocks:
             apply_activation_checkpointing(model, check_fn=lambda module: isinstance(module, Block))
     wrapped = fabric.setup_module(model)
     optimizer = torch.optim.AdamW(

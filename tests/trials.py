@@ -4,9 +4,10 @@ A job is a function of one flag, whether to checkpoint. It returns its losses, g
 """
 
 import gc
+import io
 import random
 import re
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass
 from unittest.mock import patch
 
@@ -169,6 +170,20 @@ def trial(job, check_rate=None):
     # A diagnosis may let the exception through that stock PyTorch raises, but must add none.
     assert _raises(stock) or not _raises(diagnosed), diagnosed
     return Trial(stock, repaired, diagnosed, report)
+
+
+AMPLE, NO_ROOM = "1000GiB", "1MiB"
+
+
+def under_budgets(job, *cases):
+    """For each (on, memory): what differs in any bit from no checkpointing, the share of calls kept, and the output."""
+    expected, found = reference(job), []
+    for on, memory in cases:
+        with redirect_stderr(io.StringIO()) as told:
+            results = outcome(job, on, rematch.enabled(memory=memory))
+        kept = re.search(r"kept (\d+)%", told.getvalue())
+        found.append((unequal(expected, results), kept and int(kept[1]), told.getvalue()))
+    return found
 
 
 def _raises(faults):

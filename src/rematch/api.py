@@ -11,6 +11,7 @@ import torch.utils.checkpoint
 
 from rematch._support.session import DEFAULT_CHECK_RATE, checked_rate
 from rematch._torch import compiler
+from rematch.budget.keeper import Keeper
 from rematch.policies import active
 from rematch.policies.diagnose import Diagnose
 from rematch.policies.notices import Notices
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 _lock = threading.RLock()
 _enabled: ExitStack | None = None
+_budget = ExitStack()
 _shared = Run(DEFAULT_CHECK_RATE, Notices())  # behind `enable`, `enabled` and `checkpoint`
 
 
@@ -44,19 +46,24 @@ def checkpoint(
         return stock(function, *args, use_reentrant=use_reentrant, **kwargs)
 
 
-def enable(*, check_rate: float | None = None) -> None:
+def enable(*, check_rate: float | None = None, memory: int | str | None = None) -> None:
     """Keep every recomputation in this process consistent with its forward. Calling it again is harmless.
 
     `check_rate` is the share of calls, after each region's first, that are compared in full: 0 to 1.
+    With `memory`, such as "70GiB", "90%" or "auto", only as much is recomputed as that budget for each device requires.
     """
     global _enabled
     with _lock:
+        keeper = None if memory is None else Keeper(memory, _shared)
         if check_rate is not None:
             _shared.check_rate = checked_rate(check_rate)
         if _enabled is None:
             with ExitStack() as undo:
                 _shared.install(undo)
                 _enabled = undo.pop_all()
+        if keeper is not None:
+            _budget.close()
+            keeper.install(_budget)
 
 
 def disable() -> None:
@@ -64,6 +71,7 @@ def disable() -> None:
     global _enabled
     with _lock:
         if _enabled is not None:
+            _budget.close()
             _enabled.close()
             _enabled = None
             cache.forget()
@@ -71,13 +79,15 @@ def disable() -> None:
 
 
 @contextmanager
-def enabled(*, check_rate: float | None = None) -> Iterator[None]:
+def enabled(*, check_rate: float | None = None, memory: int | str | None = None) -> Iterator[None]:
     """`enable` for the length of a `with` block."""
     with ExitStack() as undo:
         if check_rate is not None:
             undo.callback(setattr, _shared, "check_rate", _shared.check_rate)
             _shared.check_rate = checked_rate(check_rate)
         _shared.install(undo)
+        if memory is not None:
+            Keeper(memory, _shared).install(undo)
         yield
 
 

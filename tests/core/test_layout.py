@@ -23,6 +23,7 @@ LAYERS = [
         "lightning",
         "planner",
         "api",
+        "budget",
         "policies",
         "diagnosis",
         "engines",

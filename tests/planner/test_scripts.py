@@ -86,7 +86,8 @@ def test_the_peak_is_predicted_and_the_weights_stay(pretrained, name, needs, meb
     pytest.importorskip(needs)
     monkeypatch.setenv("PYTHONPATH", str(QUICK_START), prepend=os.pathsep)
     row = plan_scripts.check(pretrained, name, mebibytes << 20)
-    assert row["predicted"] == pytest.approx(row["measured"], rel=0.01)
+    # `run` holds up to 0.5 MB of fingerprints in its first steps, which is 1% of a job this small.
+    assert row["predicted"] == pytest.approx(row["measured"], rel=0.02)
     assert (
         row["measured"] <= row["budget"]
         and row["unequal"] == []

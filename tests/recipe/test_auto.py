@@ -1,4 +1,4 @@
-"""`--micro_batch_size auto` and `--activation_checkpointing auto`."""
+"""`--micro_batch_size auto` and `--activation_checkpointing auto` or `fit`."""
 
 import re
 
@@ -54,6 +54,12 @@ def test_a_tight_budget_recomputes_and_changes_no_bit(tmp_path):
     train(tmp_path / "none", *options, "--activation_checkpointing=none", ranks=2)
     assert len(batch_sizes(printed)) > 2 * 2 * PARTS
     assert column(tmp_path / "auto") == column(tmp_path / "none")
+
+
+def test_fit_keeps_what_there_is_room_for_and_changes_no_bit(tmp_path, two_ranks):
+    printed = train(tmp_path, "--activation_checkpointing=fit", "--max_steps=4", ranks=2)
+    assert int(re.search(r"--memory had a peak .* kept (\d+)%", printed)[1]) >= 50
+    assert column(tmp_path) == column(two_ranks)[:4]
 
 
 def test_when_nothing_fits_the_run_stops_with_the_planners_advice(tmp_path):

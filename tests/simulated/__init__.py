@@ -23,7 +23,7 @@ import torch
 
 from simulated.build import Unavailable, library
 
-__all__ = ["Unavailable", "capturing", "launches", "load", "waits"]
+__all__ = ["Unavailable", "capacity", "capturing", "launches", "load", "waits"]
 
 
 def launches():
@@ -50,12 +50,22 @@ def capturing():
         load().sim_exchange_capturing(before)
 
 
+@contextlib.contextmanager
+def capacity(size):
+    """The device has `size` bytes, served by a caching allocator. Beyond them it raises `torch.OutOfMemoryError`."""
+    load().sim_set_capacity(ctypes.c_int64(size))
+    try:
+        yield
+    finally:
+        load().sim_set_capacity(ctypes.c_int64(0))
+
+
 @functools.cache
 def load():
     """Register the device, building it first if need be. Raises `Unavailable` where it cannot be built."""
     native = ctypes.CDLL(str(library()))
-    for counter in (native.sim_launches, native.sim_waits, native.sim_bytes_held, native.sim_peak_bytes):
-        counter.restype = ctypes.c_int64
+    for counter in "launches waits bytes_held peak_bytes capacity reserved retries stranded".split():  # noqa: SIM905
+        getattr(native, f"sim_{counter}").restype = ctypes.c_int64
     native.sim_start()
     torch.utils.rename_privateuse1_backend("sim")
     module = types.ModuleType("torch.sim")
@@ -96,7 +106,22 @@ def _like_torch_cuda(native, generators):
         for generator in generators:
             generator.manual_seed(int(seed))
 
+    def mem_get_info(device=None):
+        total = native.sim_capacity() or 1 << 40
+        return total - native.sim_reserved(), total
+
+    def memory_stats_as_nested_dict(device=None):
+        held = {"current": native.sim_bytes_held(), "peak": native.sim_peak_bytes()}
+        return {
+            "allocated_bytes": {"all": held},
+            "inactive_split_bytes": {"all": {"current": native.sim_stranded()}},
+            "num_alloc_retries": native.sim_retries(),
+        }
+
     return {
+        "mem_get_info": mem_get_info,
+        "memory_stats_as_nested_dict": memory_stats_as_nested_dict,
+        "memory_reserved": lambda device=None: native.sim_reserved(),
         "_initialized": True,
         "_is_in_bad_fork": lambda: False,
         "is_available": lambda: True,

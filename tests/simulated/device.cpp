@@ -18,6 +18,7 @@
 
 #include <atomic>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <unordered_map>
 
@@ -93,17 +94,99 @@ struct Write {
 
 // Memory
 
+// A caching allocator's books, kept as CUDA's is: it reserves segments, serves a request from the smallest free
+// piece that fits, and can give a segment back only when all of it is free. So it fragments when sizes vary.
+class Cache {
+  struct Piece {
+    int64_t size, segment;
+    bool is_free;
+  };
+  std::map<int64_t, Piece> pieces_;  // by address
+  int64_t end_ = 0;
+  std::mutex lock_;
+
+  bool is_whole(std::map<int64_t, Piece>::iterator it) {
+    const auto next = std::next(it);
+    return it->first == it->second.segment && (next == pieces_.end() || next->second.segment != it->first);
+  }
+
+  void release_free_segments() {
+    for (auto it = pieces_.begin(); it != pieces_.end();) {
+      const auto next = std::next(it);
+      if (it->second.is_free && is_whole(it)) reserved -= it->second.size, pieces_.erase(it);
+      it = next;
+    }
+  }
+
+ public:
+  int64_t capacity = 0, reserved = 0, retries = 0;  // Without a capacity it keeps no books.
+
+  int64_t take(int64_t size) {
+    std::lock_guard lock(lock_);
+    if (!capacity || !size) return -1;
+    auto best = pieces_.end();
+    for (auto it = pieces_.begin(); it != pieces_.end(); ++it)
+      if (it->second.is_free && it->second.size >= size && (best == pieces_.end() || it->second.size < best->second.size) &&
+          (it->second.size < LARGE) == (size < LARGE))
+        best = it;
+    if (best == pieces_.end()) {
+      if (reserved + size > capacity) ++retries, release_free_segments();
+      TORCH_CHECK_WITH(OutOfMemoryError, reserved + size <= capacity, "sim out of memory. Tried to allocate ", size,
+                       " bytes; ", bytes_held.load(), " are allocated and ", reserved, " reserved, of ", capacity);
+      best = pieces_.emplace(end_, Piece{size, end_, true}).first;
+      end_ += size, reserved += size;
+    }
+    if (const int64_t rest = best->second.size - size; rest >= LARGE) {
+      pieces_.emplace(best->first + size, Piece{rest, best->second.segment, true});
+      best->second.size = size;
+    }
+    best->second.is_free = false;
+    return best->first;
+  }
+
+  void give_back(int64_t address) {
+    std::lock_guard lock(lock_);
+    auto it = pieces_.find(address);
+    if (it == pieces_.end()) return;
+    it->second.is_free = true;
+    const auto joins = [&](auto other) { return other->second.is_free && other->second.segment == it->second.segment; };
+    if (auto next = std::next(it); next != pieces_.end() && joins(next)) it->second.size += next->second.size, pieces_.erase(next);
+    if (it != pieces_.begin() && joins(std::prev(it))) std::prev(it)->second.size += it->second.size, pieces_.erase(it);
+  }
+
+  // Free bytes of segments that are partly in use: CUDA's `inactive_split_bytes`.
+  int64_t stranded() {
+    std::lock_guard lock(lock_);
+    int64_t bytes = 0;
+    for (auto it = pieces_.begin(); it != pieces_.end(); ++it)
+      if (it->second.is_free && !is_whole(it)) bytes += it->second.size;
+    return bytes;
+  }
+
+  // What is held already counts as reserved for good.
+  void reset(int64_t bytes) {
+    std::lock_guard lock(lock_);
+    pieces_.clear();
+    capacity = bytes, reserved = bytes_held, retries = 0;
+  }
+
+  static constexpr int64_t LARGE = 4096;  // Smaller requests have a pool of their own, and split no large piece.
+};
+Cache& cache = *new Cache;  // Never destroyed, since tensors may be freed at exit.
+
 // Owns bytes of the host on the device's behalf, and counts them.
 struct Block {
   c10::Storage host;
   std::vector<Write> writes;
 
-  explicit Block(c10::Storage storage) : host(std::move(storage)) {
+  int64_t address;
+
+  explicit Block(c10::Storage storage) : host(std::move(storage)), address(cache.take(host.nbytes())) {
     const int64_t held = bytes_held += host.nbytes();
     for (int64_t peak = peak_bytes; peak < held && !peak_bytes.compare_exchange_weak(peak, held);) {
     }
   }
-  ~Block() { bytes_held -= host.nbytes(); }
+  ~Block() { bytes_held -= host.nbytes(), cache.give_back(address); }
 };
 
 void free_block(void* block) { delete static_cast<Block*>(block); }
@@ -554,5 +637,10 @@ int64_t sim_launches() { return launches; }
 int64_t sim_waits() { return waits; }
 int64_t sim_bytes_held() { return bytes_held; }
 int64_t sim_peak_bytes() { return peak_bytes; }
+void sim_set_capacity(int64_t bytes) { cache.reset(bytes); }
+int64_t sim_capacity() { return cache.capacity; }
+int64_t sim_reserved() { return cache.capacity ? cache.reserved : bytes_held.load(); }
+int64_t sim_retries() { return cache.retries; }
+int64_t sim_stranded() { return cache.stranded(); }
 void sim_reset_peak() { peak_bytes = bytes_held.load(); }
 }

@@ -28,10 +28,11 @@ from stacks.torch_jobs import (
     first_attention_call,
     fsdp1,
     fsdp2,
+    pipeline,
     ring_uncounted,
     tensor_parallel,
 )
-from trials import trial
+from trials import AMPLE, NO_ROOM, trial, under_budgets
 
 PATIENCE = 90  # seconds, after which a rank counts as hung
 
@@ -69,6 +70,12 @@ FAULTY = {
     "fsdp2 one rank": partial(fsdp2, loss_of=annealed_on_rank_1, gathers_inside=True),
 }
 
+BUDGETED = {
+    f"memory: {name}": HEALTHY[name]
+    for name in HEALTHY
+    if not name.endswith(("running", "attention call", "grad mode"))
+} | {"memory: pipeline": pipeline}
+
 with suppress(ModuleNotFoundError):
     from stacks.accelerate_jobs import with_accelerate
 
@@ -91,7 +98,11 @@ def be_rank(rank, port, names, pipe):
     try:
         dist.init_process_group("gloo")
         for name in names:
-            result = trial(HEALTHY[name], check_rate=1) if name in HEALTHY else trial(FAULTY[name])
+            if name in BUDGETED:
+                uneven = (AMPLE, NO_ROOM)[rank]
+                result = under_budgets(BUDGETED[name], (True, AMPLE), (True, uneven), (False, uneven))
+            else:
+                result = trial(HEALTHY[name], check_rate=1) if name in HEALTHY else trial(FAULTY[name])
             dist.barrier()
             pipe.send(result)
     except Exception:
@@ -127,6 +138,6 @@ if __name__ == "__main__":
     torch.optim.SGD([torch.zeros(1)]).step()  # Makes torch's late imports now, not once in each rank.
     gc.freeze()
     results = {}
-    while waiting := [name for name in sys.argv[2:] or [*HEALTHY, *FAULTY] if name not in results]:
+    while waiting := [name for name in sys.argv[2:] or [*HEALTHY, *FAULTY, *BUDGETED] if name not in results]:
         results |= on_two_ranks(waiting)
     Path(sys.argv[1]).write_bytes(pickle.dumps(results))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from core.parts import source_of
-from trials import train, trial
+from trials import AMPLE, NO_ROOM, train, trial, under_budgets
 
 diffusers = pytest.importorskip("diffusers")
 
@@ -52,6 +52,11 @@ def test_lora_scale_is_taken_back_before_the_recomputation():
 
 def test_unet_is_healthy():
     trial(lambda checkpointed: fit(unet(), denoising, checkpointed), check_rate=1).assert_healthy()
+
+
+def test_unet_under_a_memory_budget():
+    switched, added = under_budgets(lambda on: fit(unet(), denoising, on), (True, AMPLE), (False, NO_ROOM))
+    assert switched[0] == [] and switched[1] >= 50 and added[:2] == ([], 0)
 
 
 def test_transformer_that_drops_labels_inside_its_blocks_is_healthy():

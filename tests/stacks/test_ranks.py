@@ -29,6 +29,14 @@ def test_healthy_job(both):
         trial.assert_healthy()
 
 
+@pytest.mark.parametrize("name", ranks.BUDGETED)
+def test_a_memory_budget_changes_no_bit_even_where_only_one_rank_has_room(both):
+    for ample, uneven, added in both:
+        assert ample[0] == uneven[0] == added[0] == []
+        assert ample[1] >= 25, ample[2]
+    assert both[1][1][1] == 0
+
+
 @pytest.mark.parametrize("name", REPAIRED)
 def test_fault_is_repaired_and_named(both, name):
     for rank, trial in enumerate(both):

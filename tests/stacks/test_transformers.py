@@ -1,5 +1,6 @@
 """transformers' own switch, its Trainer, and torch's wrapper around its layers."""
 
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -9,8 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 transformers = pytest.importorskip("transformers")
 
+import rematch  # noqa: E402
+from harness import peak_bytes  # noqa: E402
 from stacks.architectures import build, job, loss_of, text, turn_on, wrapped  # noqa: E402
-from trials import shallow_backward, snapshot, train, trial  # noqa: E402
+from trials import AMPLE, NO_ROOM, shallow_backward, snapshot, train, trial, under_budgets  # noqa: E402
 
 
 def test_attention_backend_chosen_around_the_forward_only():
@@ -26,6 +29,27 @@ def test_attention_backend_chosen_around_the_forward_only():
 
     finding = trial(run).assert_repaired("CheckpointError", "ambient-mode", "sdpa")
     assert finding.module.startswith("model.layers.")
+
+
+@pytest.mark.parametrize(("name", "reentrant"), [("llama", False), ("bert", True), ("t5", False)])
+def test_a_memory_budget_with_and_without_the_switch(name, reentrant):
+    # The switch turns the KV cache off, which changes last bits. Added checkpoints must cope with it on.
+    found = under_budgets(job(name, reentrant=reentrant, use_cache=False), (True, AMPLE))
+    found += under_budgets(job(name), (False, AMPLE), (False, NO_ROOM))
+    assert [faults for faults, _, _ in found] == [[], [], []]
+    assert [kept >= 25 for _, kept, _ in found] == [True, True, False], found
+
+
+def test_a_loss_in_pieces_makes_no_float32_copy_of_the_logits():
+    def step(context):
+        torch.manual_seed(0)
+        model, tokens = build("llama", vocab_size=8192).bfloat16(), torch.randint(8192, (4, 32))
+        with context:
+            peak = peak_bytes(lambda: model(input_ids=tokens, labels=tokens).loss.backward())
+        return peak, model.lm_head.weight.grad
+
+    (stock, expected), (peak, found) = step(nullcontext()), step(rematch.enabled(memory=NO_ROOM))
+    assert peak < 0.5 * stock and torch.equal(expected, found)
 
 
 def test_reentrant_mode_loses_the_gradient_of_the_balance_loss():

@@ -13,6 +13,13 @@ LOOPS = [
     (stage, anneals, engine) for stage in ENGINES for anneals in (False, True) for engine in ENGINES[stage]
 ]
 TRAINERS = [(2, "torch"), (3, "torch"), (3, "torch reentrant")]
+BUDGETED = {
+    (2, "torch"): "kept 50%",
+    (2, "none"): "kept 50%",
+    (2, "deepspeed"): "has nothing to keep",
+    (3, "torch"): "has nothing to keep",
+    (3, "none"): "adds no checkpoints",
+}
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +34,12 @@ def test_a_loop(stage, anneals, engine, results):
     assert more_gathered <= 0
     assert [one.cause for one in report.findings] == ["module-state"] * anneals, str(report)
     assert report.regions_checked == 12 and ("scale" in told if anneals else told == "")
+
+
+@pytest.mark.parametrize("case", BUDGETED, ids=str)
+def test_a_memory_budget(case, results):
+    faults, told = results[("memory", *case)]
+    assert faults == [] and told.count(BUDGETED[case]) == 1, told
 
 
 @pytest.mark.parametrize(("stage", "engine"), TRAINERS)

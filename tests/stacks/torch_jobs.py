@@ -13,6 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Checkpoi
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.nn.functional import all_reduce
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -176,6 +177,23 @@ def fsdp1(checkpointed, use_orig_params=False, precision=None, **options):
 def fsdp2(checkpointed, precision=None, **options):
     policy = torch.distributed.fsdp.MixedPrecisionPolicy(precision)
     return sharded(partial(fully_shard, mesh=mesh(), mp_policy=policy), checkpointed, **options)
+
+
+def pipeline(checkpointed):
+    """One stage on each rank, which runs further forwards while earlier ones wait for their backward."""
+    model = torch.nn.Sequential(*(wrapper(checkpointed)(Block()) for _ in range(2)))
+    example = torch.zeros(2, WIDTH, requires_grad=dist.get_rank() == 1)
+    stage = PipelineStage(
+        model, dist.get_rank(), 2, torch.device("cpu"), example, example.detach().requires_grad_()
+    )
+    schedule = Schedule1F1B(stage, 4, loss_fn=torch.nn.functional.mse_loss)
+
+    def step(_):
+        x = torch.randn(8, WIDTH)
+        schedule.step(target=x) if dist.get_rank() else schedule.step(x)
+        return torch.zeros(())
+
+    return train(model, step, backward=lambda _: None)
 
 
 def tensor_parallel(checkpointed, anneal=False):

@@ -20,7 +20,7 @@ from rematch import api
 from rematch.policies.notices import Notices
 from rematch.policies.short_path import Run
 from stacks.engine_jobs import on_two_ranks
-from trials import differences, seed
+from trials import AMPLE, NO_ROOM, differences, seed
 
 
 def engines():
@@ -144,10 +144,22 @@ def compare(job, engine):
     )
 
 
+def budgeted(stage, engine):
+    """With room on one rank alone: what differs from the job without checkpointing, and what was printed."""
+    seed()
+    expected, _ = plain_loop(stage, False, "none")
+    seed()
+    memory = (AMPLE, NO_ROOM)[dist.get_rank()]
+    with contextlib.redirect_stderr(io.StringIO()) as told, rematch.enabled(memory=memory):
+        found, _ = plain_loop(stage, False, engine)
+    return differences(expected, found), told.getvalue()
+
+
 def everything():
-    from stacks.test_zero import LOOPS, TRAINERS
+    from stacks.test_zero import BUDGETED, LOOPS, TRAINERS
 
     results = {case: compare(partial(plain_loop, *case[:2]), case[2]) for case in LOOPS}
+    results |= {("memory", *case): budgeted(*case) for case in BUDGETED}
     return results | {case: compare(partial(lora_trainer, case[0]), case[1]) for case in TRAINERS}
 
 

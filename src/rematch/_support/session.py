@@ -63,6 +63,7 @@ class Session(NamedTuple):
     plan: str | None = None  # the file of `run --plan`
     options: dict[str, Any] | None = None  # those of `rematch plan`
     left_alone: Sequence[str] = ()  # the names of `run --leave`
+    memory: str | None = None  # the size of `run --memory`
 
     @classmethod
     def inherited(cls) -> Session | None:

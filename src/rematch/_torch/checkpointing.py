@@ -29,6 +29,7 @@ from rematch._support.origin import Origin, of_file
 from rematch._support.patching import replace
 from rematch._torch.autograd import backward_id
 from rematch._torch.functions import apply_for_any_class
+from rematch._torch.tensors import is_dense
 
 _stock: Any = torch.utils.checkpoint
 CheckpointError: type[Exception] = getattr(_stock, "CheckpointError", RuntimeError)
@@ -226,15 +227,66 @@ class Frame:
         if is_compared or (not frame.forward_completed and len(boxes) > len(self.holders)):
             frame.ignore_saved_mismatch = True
 
+    def kept(self) -> Iterator[tuple[int, Tensor]]:
+        for at, reference in enumerate(self.holders):
+            if (holder := reference()) is not None and KEPT in holder.handles:
+                yield at, holder.handles[KEPT]
+
+    def drop_kept(self) -> None:
+        for reference in self.holders:
+            if (holder := reference()) is not None:
+                holder.handles.pop(KEPT, None)
+
+    def as_inputs(self, args: list[Any]) -> list[Any]:
+        """What torch hands to a recomputation. Older releases pass the keywords along as the first input."""
+        return [self.kwargs] * ("inputs" in self.stock_recompute.__code__.co_varnames) + args
+
     def bypass_input_check(self, args: list[Any]) -> None:
         """Let the recomputation start from `args` although one of them was written in place."""
+        self._take_inputs_from(self.as_inputs(args).copy)
+
+    def offload_inputs(self) -> int:
+        """Move the activations among the inputs to main memory until the recomputation. Return their bytes."""
         frame: Any = self._frame()
-        # Older releases pass the keywords along as the first input.
-        inputs = [self.kwargs] * ("inputs" in self.stock_recompute.__code__.co_varnames) + args
-        frame.get_inputs = lambda: inputs
+        try:
+            node = None if hasattr(frame, "get_inputs") else frame.input_saver.grad_fn
+            inputs = list(frame.get_inputs() if node is None else node.get_args(node.saved_tensors))
+        except (
+            RuntimeError,
+            AttributeError,
+        ):  # One has been overwritten, which backward will tell; or none is saved.
+            return 0
+        moved = {at: value.device for at, value in enumerate(inputs) if _is_activation(value)}
+        for at, device in moved.items():
+            is_pinned = device.type == "cuda"
+            copied = torch.empty_like(inputs[at], device="cpu", pin_memory=is_pinned)
+            inputs[at] = copied.copy_(inputs[at].detach(), non_blocking=is_pinned)
+
+        def load() -> list[Any]:
+            loaded = {
+                at: inputs[at].to(device, non_blocking=True).requires_grad_() for at, device in moved.items()
+            }
+            return [loaded.get(at, value) for at, value in enumerate(inputs)]
+
+        if moved:
+            self._take_inputs_from(load)
+        return sum(inputs[at].nbytes for at in moved)
+
+    def _take_inputs_from(self, load: Callable[[], list[Any]]) -> None:
+        frame: Any = self._frame()
+        frame.get_inputs, frame.saved_args = load, []
         frame.input_saver = SimpleNamespace(
-            grad_fn=SimpleNamespace(get_args=lambda _: inputs, saved_tensors=())
+            grad_fn=SimpleNamespace(get_args=lambda _: load(), saved_tensors=())
         )
+
+
+def _is_activation(value: Any) -> bool:
+    return (
+        type(value) is Tensor
+        and is_dense(value)
+        and value.grad_fn is not None
+        and not (value.is_cpu or vars(value))
+    )
 
 
 KEPT = -1  # In `handles`, torch's keys are backward passes, and `Frame.deliver`'s lie below this one.

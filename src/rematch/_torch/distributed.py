@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -141,6 +141,15 @@ def announce_collectives(
     for name, op in _EVEN_COLLECTIVES.items() if dist.is_available() else ():
         if hasattr(dist.ProcessGroup, name):
             replace(undo, dist.ProcessGroup, name, announcing(getattr(dist.ProcessGroup, name), op))
+
+
+def on_all_ranks(flags: list[bool], groups: Iterable[str], device: torch.device) -> list[bool]:
+    """For each flag, whether it is set on every rank of these groups. It is a collective in each, and waits."""
+    by_name = {_name(group): group for group in _world.pg_map}  # type: ignore[union-attr]
+    tensor = torch.tensor(flags, dtype=torch.int32, device=device)
+    for name in groups:
+        dist.all_reduce(tensor, dist.ReduceOp.MIN, by_name[name])
+    return list(map(bool, tensor.tolist()))
 
 
 def store() -> Any:

@@ -8,6 +8,7 @@ import sys
 
 from rematch import __version__
 from rematch._support.session import DEFAULT_CHECK_RATE, checked_rate
+from rematch._support.sizes import read_budget
 from rematch.cli import explain, launch, plan
 
 _SCRIPT = "(script.py | -m module | command) [arguments ...]"
@@ -18,6 +19,14 @@ def _rate(word: str) -> float:
         return checked_rate(float(word))
     except ValueError:
         raise argparse.ArgumentTypeError(f"give a share of the calls, from 0 to 1, not {word!r}") from None
+
+
+def _budget(word: str) -> str:
+    try:
+        read_budget(word)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return word
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -42,9 +51,15 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     run = add(
         "run",
         "run a script with its recomputation kept consistent",
-        f"rematch run [--check-rate R] [--leave NAME] [--plan FILE] {_SCRIPT}",
+        f"rematch run [--memory SIZE | --plan FILE] [--check-rate R] [--leave NAME] {_SCRIPT}",
     )
     run.epilog = "Exit status: the script's own, and never 0 if rematch stopped it."
+    run.add_argument(
+        "--memory",
+        type=_budget,
+        metavar="SIZE",
+        help="recompute only as much as needed to stay within SIZE on each device: 70GiB, 90%% or auto",
+    )
     run.add_argument(
         "--check-rate",
         type=_rate,
@@ -109,9 +124,15 @@ def main(argv: list[str] | None = None) -> int:
         command = launch.command_line(script)
         if own[0] == "explain":
             return explain.run(args, command)
+        if args.memory and args.plan:
+            raise launch.UsageError("--memory and --plan both choose what is recomputed: give one of them")
         launch.become(
             launch.new_session(
-                "run", check_rate=args.check_rate, plan=_usable_plan(args.plan), left_alone=args.leave
+                "run",
+                check_rate=args.check_rate,
+                plan=_usable_plan(args.plan),
+                left_alone=args.leave,
+                memory=args.memory,
             ),
             command,
         )

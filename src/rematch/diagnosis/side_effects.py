@@ -44,6 +44,7 @@ class Behaviour(enum.Enum):
     STOPS_MOVING = "a further pass leaves it as it is, or it steers the passes, or another thread writes it"
     ACCUMULATES = "each further pass moves it further"
     FILLS_WINDOW = "it moves only because the repeated writes have filled a window"
+    NOT_ASKED_FOR = "rematch added this checkpoint, so the script expects no second pass"
     NOT_RESET = "early stop skips the line that resets it"
     SAME_RESULT = "the recomputation writes the forward's small result again, over a later one"
 
@@ -65,10 +66,11 @@ FATES = {
     Behaviour.STOPS_MOVING: Fate.KEEP,
     Behaviour.ACCUMULATES: Fate.UNDO,
     Behaviour.FILLS_WINDOW: Fate.UNDO,
+    Behaviour.NOT_ASKED_FOR: Fate.UNDO,
     Behaviour.NOT_RESET: Fate.UNDO,
     Behaviour.SAME_RESULT: Fate.UNDO_LATER,
 }
-_REPEATS = (Behaviour.ACCUMULATES, Behaviour.FILLS_WINDOW)
+_REPEATS = (Behaviour.ACCUMULATES, Behaviour.FILLS_WINDOW, Behaviour.NOT_ASKED_FOR)
 
 
 class WriteJudge:
@@ -76,6 +78,7 @@ class WriteJudge:
 
     def __init__(self, left: Sequence[str]) -> None:
         self.left = dict.fromkeys(left, False)  # the names of `--leave`, and whether each has named a repeat
+        self.undoes_all = False  # for checkpoints that rematch adds
         self._reasons: dict[Label, str | None] = {}  # by key: why a repeat stands, if it does
         self._proved: dict[tuple[Label, bool], Behaviour] = {}  # with whether the forward writes it too
         # The behaviour that each place's values last showed, or None if they were inconclusive.
@@ -123,8 +126,12 @@ class WriteJudge:
                 f"{fates[write].value} the write to {label_text(write.path.pattern)}", observation.value
             )
         undone = attempt.undone = [write for write, fate in fates.items() if fate is Fate.UNDO]
+        kept = [write for write, fate in fates.items() if fate is Fate.KEEP]
+        attempt.standing = any(
+            seen[write] is Behaviour.LEFT or not region.state.is_output(write.path) for write in kept
+        )
         # Where a write is kept, the script manages this state itself, and a result may be part of that.
-        undoes_later = Fate.KEEP not in fates.values()
+        undoes_later = not kept
         lazy_findings = {write: self._lazy_finding(probe, write, seen[write], undoes_later) for write in seen}
         worded = self._worded(lazy_findings, reporter)
         probe.close()
@@ -166,6 +173,8 @@ class WriteJudge:
 
     def _observe(self, probe: Probe, reporter: Reporter) -> dict[Change, Behaviour]:
         lab, region = probe.lab, probe.lab.region
+        if self.undoes_all:
+            return dict.fromkeys(lab.threads.own(region, probe.attempt.writes), Behaviour.NOT_ASKED_FOR)
         seen = {
             write: Behaviour.SET_BY_ENGINE if lab.is_managed(write) else self._by_values(region, write)
             for write in probe.attempt.writes

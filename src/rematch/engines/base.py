@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from rematch._torch.checkpointing import Frame
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.call import Call
 from rematch.recompute.fingerprint import Fingerprint
@@ -127,10 +128,50 @@ class Uncopied:
 EngineEvent = Unchecked | Inspected | Redrawn | Reread | Uncopied
 
 
+class Holding(abc.ABC):
+    """A memory budget's part in one call whose forward has grad: it may keep the saved tensors."""
+
+    @abc.abstractmethod
+    def add(self, holder: Any, tensor: Tensor) -> None:
+        """The forward saves `tensor`, and autograd gets `holder` in its place."""
+
+    @abc.abstractmethod
+    def end_forward(self, has_failed: bool) -> None: ...
+
+    @abc.abstractmethod
+    def evict(self) -> None:
+        """Keep nothing of this call."""
+
+    @abc.abstractmethod
+    def unpack(self, holder: Any) -> Tensor | None:
+        """None if the tensor has to be recomputed."""
+
+    @abc.abstractmethod
+    def before_recomputation(self) -> None: ...
+
+    @abc.abstractmethod
+    def after_recomputation(self, attempt: Attempt) -> None: ...
+
+    @abc.abstractmethod
+    def frees_memory(self) -> bool:
+        """The recomputation has run out of memory. Return whether it is worth another try."""
+
+
+class Budget(abc.ABC):
+    @abc.abstractmethod
+    def hold(self, region: Region, frame: Frame, args: Sequence[Any]) -> Holding | None:
+        """The forward of one of torch's non-reentrant calls is about to start."""
+
+    @abc.abstractmethod
+    def cannot_keep(self, what: str) -> None:
+        """Something recomputes by means that leave nothing to keep. `what` starts with "in"."""
+
+
 class Policy(abc.ABC):
     """What an engine may ask. No method raises, and None always means "do as you would without me"."""
 
     outranks = False  # whether it keeps the calls from policies that are installed later
+    budget: Budget | None = None
 
     @abc.abstractmethod
     def begin(self, call: Call) -> Region | None:

@@ -7,15 +7,18 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from rematch._torch import autograd, checkpointing
+from rematch._torch import autograd, checkpointing, devices
 from rematch._torch.checkpointing import KEPT, Frame, Pack, Unpack, take
+from rematch._torch.threadstate import Unobserved
 from rematch.engines import dialects
 from rematch.engines.base import (
     Current,
+    Holding,
     Policy,
     ResultsSpent,
     Stop,
@@ -54,7 +57,11 @@ def install(undo: ExitStack, current: Current) -> None:
         region = policy.begin(call)
         if region is not None and converted is not None:
             converted.append(region)
-        return None if region is None else _Listener(policy, region, call)
+        if region is None:
+            return None
+        return _Listener(
+            policy, region, call, policy.budget and policy.shield(policy.budget.hold, region, frame, args)
+        )
 
     checkpointing.intercept_frames(undo, on_frame)
 
@@ -110,8 +117,14 @@ class _FrameCall(Call):
 class _Listener:
     """Stands between autograd and torch's hooks for one call."""
 
-    def __init__(self, policy: Policy, region: Region, call: _FrameCall) -> None:
-        self.policy, self.region, self.call, self.frame = policy, region, call, call.frame
+    def __init__(self, policy: Policy, region: Region, call: _FrameCall, holding: Holding | None) -> None:
+        self.policy, self.region, self.call, self.frame, self.holding = (
+            policy,
+            region,
+            call,
+            call.frame,
+            holding,
+        )
         facts = region.site.facts
         self._is_watchful = region.checked or call.traits.is_converted or Fact.UNPACKS_TWICE in facts
         self._is_recomputing = self._results_are_spent = False
@@ -121,7 +134,7 @@ class _Listener:
             self.frame.skip_metadata()
 
     def wrap_hooks(self, pack: Pack, unpack: Unpack) -> tuple[Pack, Unpack]:
-        region = self.region
+        region, holding = self.region, self.holding
         recorder, count = region.recorder, itertools.count().__next__
 
         def recording_pack(tensor: Tensor) -> Any:
@@ -129,12 +142,17 @@ class _Listener:
             holder.index = count()
             try:
                 recorder.add(tensor)
+                if holding is not None:
+                    with Unobserved():
+                        holding.add(holder, tensor)
             except Exception as error:
                 recorder.fault = error
             return holder
 
         # This closure must not name itself: a cycle would keep the inputs alive until the next collection.
         def watched_unpack(holder: Any) -> Tensor:
+            if holding is not None and (tensor := holding.unpack(holder)) is not None:
+                return tensor
             tensor = take(holder)
             if tensor is None:
                 region.unpacking = holder.index
@@ -150,6 +168,8 @@ class _Listener:
 
     def end_forward(self, error: BaseException | None) -> None:
         self.policy.end_forward(self.region, None, error)
+        if self.holding is not None:
+            self.policy.shield(self.holding.end_forward, error is not None)
 
     def recompute(self, *args: Any) -> None:
         region, frame, self._is_recomputing = self.region, self.frame, True
@@ -159,7 +179,8 @@ class _Listener:
         if self._results_are_spent:
             raise_if_stopped(self.policy.on_region_event(region, ResultsSpent()))
         is_single_use = frame.context_fn is not None and not checkpointing.is_renewable(frame.context)
-        outcome = self._ask_with_context(args) if is_single_use else self.policy.recompute(region, args)
+        ask = self._ask_with_context if is_single_use else partial(self.policy.recompute, region)
+        outcome = ask(args) if self.holding is None else self._ask_under_budget(self.holding, ask, args)
         if not isinstance(outcome, Attempt):
             raise_if_stopped(outcome)
             frame.run_as_stock(args)
@@ -171,6 +192,19 @@ class _Listener:
                 self._results_are_spent = any(checkpointing.kept_results(frame.context))
                 frame.drop_context()
         self._is_recomputing = False
+
+    def _ask_under_budget(
+        self, holding: Holding, ask: Callable[..., Any], args: Sequence[Any]
+    ) -> Attempt | Stop | None:
+        self.policy.shield(holding.before_recomputation)
+        outcome: Attempt | Stop | None = ask(args)
+        is_full = isinstance(outcome, Stop) and devices.is_out_of_memory(outcome.error)
+        # Other ranks would not repeat their collectives.
+        if is_full and Fact.FORWARD_COMMUNICATES not in self.region.site.facts and holding.frees_memory():
+            outcome = ask(args)
+        if isinstance(outcome, Attempt):
+            self.policy.shield(holding.after_recomputation, outcome)
+        return outcome
 
     def _ask_with_context(self, args: Sequence[Any]) -> Attempt | Stop | None:
         """A context may hand out what the forward kept only once, as torch-remat's does. Each pass gets it whole."""

@@ -66,6 +66,7 @@ def _run(session: Session) -> None:
 
     from rematch import api
     from rematch._torch import compiler, distributed
+    from rematch.budget.keeper import Keeper
     from rematch.policies.notices import Notices
     from rematch.policies.short_path import Run
 
@@ -86,6 +87,8 @@ def _run(session: Session) -> None:
     repair.install(_forever)
     api.adopt(repair)
     register_optimizer_step_pre_hook(before_step)
+    if session.memory:
+        Keeper(session.memory, repair, session.claim).install(_forever)
     if session.plan:
         from rematch.planner.script.takeover import Takeover
 

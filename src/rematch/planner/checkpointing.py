@@ -18,8 +18,8 @@ from torch import nn
 from rematch import api
 from rematch._torch.compiler import is_compiling
 from rematch._torch.planning_ops import Operator
+from rematch._torch.wrappers import plain_modules
 from rematch.planner.guard import GuardMethod, PlanGuard, PlanPart, Wrap, _BlockCheck, _Train, remove_guards
-from rematch.planner.model.wrappers import plain_modules
 from rematch.planner.ops import draws_random_numbers, family_of
 from rematch.planner.records import Block, PlanRecord, RecomputedModule
 

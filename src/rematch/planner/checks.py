@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from rematch._support.sizes import read_bytes
 from rematch.planner import options
 from rematch.planner.cards import read_card
 
@@ -16,7 +17,7 @@ _COUNTED = ("global_batch", "micro_batch", "devices", "node_devices", "lora", "s
 _READERS: dict[str, Callable[[Any], object]] = {
     "checkpointing": options.read_checkpointing,
     "strategy": options.read_strategy,
-    "memory": options.read_bytes,
+    "memory": read_bytes,
     "headroom": options.read_share,
 }
 

@@ -7,7 +7,6 @@ import pkgutil
 import sys
 import types
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,9 +16,9 @@ from torch import nn
 from rematch._torch.autograd import backward_id
 from rematch._torch.compiler import is_compiling
 from rematch._torch.following import drop_pre_hooks, pre_hooks
+from rematch._torch.wrappers import plain_modules, unwrap
 from rematch.planner.file import write_plan
 from rematch.planner.model.identity import attention_kind
-from rematch.planner.model.wrappers import plain_modules, unwrap
 from rematch.planner.nested import tensors_in
 from rematch.planner.records import PlanRecord
 
@@ -68,7 +67,9 @@ class PlanGuard(PlanPart):
             modules[name].register_forward_pre_hook(_BlockCheck(self, name, regions), with_kwargs=True)
         switchable = [module for module in modules.values() if hasattr(type(module), _SWITCH)]
         for module in switchable:
-            vars(module).update({_SWITCH: GuardMethod(self, "switch"), "train": _Train(module, self.json)})
+            vars(module)[_SWITCH] = GuardMethod(self, "switch")
+            if getattr(module, "use_kernels", False):
+                vars(module)["train"] = _Train(module, self.json)
         if switchable:
             self.check_attention(switchable[0], ())
             switchable[0].register_forward_pre_hook(GuardMethod(self, "attention"))
@@ -162,27 +163,22 @@ class _BlockCheck(PlanPart):
 
 
 class _Train(PlanPart):
-    """transformers chooses its kernels anew in `train`, by replacing layers' `forward`.
+    """With `use_kernels`, transformers chooses its kernels anew in `train`, by replacing layers' `forward`.
 
-    The hooks would mend that too, but not inside a compiled model.
+    The hooks would mend that too, but not inside a compiled model. This holds its model as a bound method would,
+    since nothing else does in `deepcopy(model).train()`. So only the garbage collector frees such a model.
     """
 
     json = ""
 
     def __init__(self, model: nn.Module, json: str) -> None:
-        self.model, self.json = weakref.ref(model), json
+        self.model, self.json = model, json
 
     def recipe(self) -> tuple[Any, ...]:
-        return self.json, "train", self.model()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"model": self.model()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.model = weakref.ref(state["model"])
+        return self.json, "train", self.model
 
     def __call__(self, mode: bool = True) -> Any:
-        model: Any = self.model()
+        model = self.model
         result = type(model).train(model, mode)
         for module in model.modules():
             for hook in pre_hooks(module):

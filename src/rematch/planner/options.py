@@ -15,9 +15,6 @@ OFFLOADS = ("optimizer", "weights", "inputs")
 LINKS = ("pcie", "nvlink", "infiniband", "ethernet")
 
 _OTHER_PARALLELISM = re.compile(r"\b(tp|pp|cp|sp|ep|tensor|pipeline|context|sequence|expert|megatron)")
-_UNITS = {"": 1, "b": 1}
-_UNITS |= {f"{letter}b": 1000**power for power, letter in enumerate("kmgt", 1)}
-_UNITS |= {f"{letter}ib": 1024**power for power, letter in enumerate("kmgt", 1)}
 
 
 class Unplannable(ValueError):
@@ -76,19 +73,6 @@ def one_of(setting: str, value: object, choices: Collection[str]) -> str:
     if name not in choices:
         raise ValueError(f"unknown {setting} {value!r}: choose from {', '.join(choices)}")
     return name
-
-
-def read_bytes(size: int | float | str) -> int:
-    """A number of bytes, or text such as `44GiB` or `40 GB`."""
-    count = size
-    if isinstance(size, str):
-        match = re.fullmatch(r"(\d+\.?\d*(?:e\d{1,2})?)\s*([a-z]*)", size.strip().lower())
-        if match is None or match[2] not in _UNITS:
-            raise ValueError(f"cannot read the memory size {size!r}: write it like 44GiB, 40GB or 512MiB")
-        count = float(match[1]) * _UNITS[match[2]]
-    if not isinstance(count, int | float) or not 1024 <= count < 1 << 60:
-        raise ValueError(f"a memory of {size!r} is not plausible: give bytes, or a unit as in 44GiB")
-    return int(count)
 
 
 def read_share(share: float | str) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from rematch._support.sizes import read_bytes
 from rematch.planner import options
 from rematch.planner.cards import default_precision
 from rematch.planner.hardware import Hardware, from_table, overridden
@@ -110,7 +111,7 @@ class Request:
     def capacity(self) -> int:
         """One device's bytes."""
         if self.memory is not None:
-            return options.read_bytes(self.memory)
+            return read_bytes(self.memory)
         if not self.hardware.memory:
             raise ValueError("cannot tell how much memory this machine has: give --memory")
         return self.hardware.memory // (1 if self.hardware.cuda else self.devices)

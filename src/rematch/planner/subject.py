@@ -11,15 +11,15 @@ from torch import nn
 
 from rematch._torch.planning_fakes import is_wrapper_subclass
 from rematch._torch.planning_modules import is_compiled, is_compiled_function
+from rematch._torch.wrappers import unwrap
+from rematch.budget.blocks import find_blocks
 from rematch.planner.checkpointing import install
 from rematch.planner.loop import Loop
 from rematch.planner.measure.driver import StepDriver
 from rematch.planner.model import adapters, huggingface, images, layers, quantized, steps
-from rematch.planner.model.blocks import find_blocks
 from rematch.planner.model.fused import FusedLoss
 from rematch.planner.model.lending import lent
 from rematch.planner.model.refusals import refuse_unplannable
-from rematch.planner.model.wrappers import unwrap
 from rematch.planner.request import Request
 
 COMPILED = (

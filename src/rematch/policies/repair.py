@@ -122,6 +122,8 @@ class Repair(RegionPolicy):
             self.ledger.add(event.prints, partial(compile.overwritten, event))
         elif not isinstance(event, base.Inspected):
             self.reporter.offer(compile.finding_for(event))
+        elif self.budget is not None:
+            self.budget.cannot_keep("in a compiled graph")
 
     @contained
     def on_region_event(self, region: Region, event: RegionEvent) -> Stop | None:

@@ -26,6 +26,7 @@ from rematch._support import signals
 from rematch._torch import checkpointing, distributed
 from rematch._torch.settings import read_settings
 from rematch._torch.threadstate import DISPATCH_MODES, FUNCTION_MODES, Unobserved, dispatch_keys
+from rematch.diagnosis.describe.evidence import region_name
 from rematch.diagnosis.examiner import Examination
 from rematch.engines.base import Stop
 from rematch.policies.active import contained
@@ -48,7 +49,12 @@ from rematch.state.search.reach import Reach
 from rematch.state.search.walk import Feature
 from rematch.state.watchlist import Depth
 
-_HARMLESS = {Fact.FORWARD_COMMUNICATES, Fact.RECOMPUTATION_COMMUNICATES, Fact.RECOMPUTES_ALONE}
+_HARMLESS = {
+    Fact.NEEDS_RECOMPUTATION,
+    Fact.FORWARD_COMMUNICATES,
+    Fact.RECOMPUTATION_COMMUNICATES,
+    Fact.RECOMPUTES_ALONE,
+}
 _NEED_CARE = Feature.ZERO3 | Feature.RNN_DROPOUT
 
 
@@ -257,11 +263,12 @@ class Run(Repair):
 
     def prepare(self, region: Region, found: Search) -> None:
         super().prepare(region, found)
-        if (
-            region.checked
-            or not region.call.traits.tells_of_unpacking
-            or (flat := _flatten(region.call)) is None
-        ):
+        traits = region.call.traits
+        if not traits.tells_of_unpacking and self.budget is not None:
+            self.budget.cannot_keep(
+                f"in `{region_name(region)}` under a reentrant or another library's checkpoint"
+            )
+        if not traits.tells_of_unpacking or (flat := _flatten(region.call)) is None:
             return
         cache.entries.pop(flat.layout, None)
         if not region.state.is_plain or region.state.features & _NEED_CARE or found.reach.each_call:
@@ -292,7 +299,7 @@ class Run(Repair):
     def settle(self, region: Region, examination: Examination) -> None:
         site, attempt, watchlist = region.site, examination.attempt, region.site.watchlist
         site.is_settled = False
-        if attempt is None or examination.fault is not None or region.checked or attempt.conditions.restore:
+        if attempt is None or examination.fault is not None or attempt.conditions.restore:
             return
         is_watched_closely = (
             watchlist.least_depth or watchlist.idle_modules or watchlist.streams or watchlist.functions

@@ -38,6 +38,7 @@ class Attempt:
     seconds: Callable[[], float] | None = None  # the function's run time; calling this waits for the device
     writes: list[Change] = field(default_factory=list)  # how it left the state, against how it found it
     undone: list[Change] = field(default_factory=list)  # those of `writes` that are taken back as repeats
+    standing: bool = False  # one of them stands, and the region may read it
     difference: Difference = field(default_factory=Difference)
     unread: Comparison | None = None  # set if the values are still on the device, and not in `difference`
     playback: Playback | None = None

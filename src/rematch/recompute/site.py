@@ -82,6 +82,7 @@ class Fact(enum.Enum):
     STOPS_HALF_DONE = "early stop skipped the line that resets something"
     READS_IDLE_MODULES = "its result depended on a module that it does not run"
     GETS_OTHER_INPUTS = "its engine's backward called it with inputs that its forward never had"
+    NEEDS_RECOMPUTATION = "the script relies on that to refill a saved tensor, or on a write that it repeats"
     UNCOVERED = "rematch's own code raised, so its calls are left to the engine"
 
 
@@ -126,6 +127,7 @@ class Site:
     repeats: frozenset[Any] = frozenset()  # the buffers whose second update the short path undoes
     tried: set[Label] = field(default_factory=set)  # suspects with which a pass has been compared
     told: set[Label] = field(default_factory=set)  # repeated writes that have had their finding
+    written: set[Label] = field(default_factory=set)  # by forwards that were recomputed under a budget
     engine_owned: set[Label] = field(default_factory=set)  # places that its engine sets around a pass
     steering: Counter[Label] = field(default_factory=Counter)  # how often each flag has steered its passes
     unused: set[int] = field(default_factory=set)  # saved tensors that differed, and that backward left

@@ -18,7 +18,7 @@ from typing import Any
 from torch import nn
 
 from rematch._support import signals, tracing
-from rematch._support.origin import Origin, of_file
+from rematch._support.origin import Origin, is_platform_module, of_file
 from rematch._torch import autograd, compiler
 from rematch._torch.modules import CALL_CODE, CHILDREN, children
 from rematch.state.capture import State
@@ -147,13 +147,13 @@ def _on_event(frame: FrameType, event: str, result: Any) -> Any:
 
 
 def _learn_role(frame: FrameType) -> tuple[CodeType, _Role]:
-    code = frame.f_code
+    code, home = frame.f_code, str(frame.f_globals.get("__name__"))
     if len(_roles) > _MOST_ROLES:
         _roles.clear()
     if compiler.is_compiler(code):
         role = _Role.COMPILER
-    elif str(frame.f_globals.get("__name__")).startswith("namedtuple_"):
-        role = _Role.IGNORED  # Python generated this constructor, in a file called `<string>`.
+    elif code.co_filename == "<string>" and (home.startswith("namedtuple_") or is_platform_module(home)):
+        role = _Role.IGNORED  # Python generated it, for a named tuple or for a dataclass of torch's or ours.
     elif of_file(code.co_filename) is Origin.PLATFORM:
         is_method = (
             code.co_varnames[:1] == ("self",) and frame.f_globals.get("__package__") == "torch.nn.modules"
@@ -161,7 +161,7 @@ def _learn_role(frame: FrameType) -> tuple[CodeType, _Role]:
         role = _Role.MODULE_LOOKUP if code.co_name in ("__getitem__", "__getattr__") else _Role.MODULE_METHOD
         role = role if is_method else _Role.IGNORED
     else:
-        role = _Role.ENGINE if bounds.is_driver(frame.f_globals.get("__name__")) else _Role.PROGRAM
+        role = _Role.ENGINE if bounds.is_driver(home) else _Role.PROGRAM
     _roles[id(code)] = (code, role)
     return code, role
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from rematch._torch.modules import class_name
 from rematch._torch.planning_modules import is_batch_norm, plain_parameters
-from rematch.planner.model.wrappers import is_checkpoint_wrapper, plain_modules
+from rematch._torch.wrappers import is_checkpoint_wrapper, plain_modules
 from rematch.planner.records import PlanRecord
 
 

@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 
 from rematch._torch.modules import is_sharded
+from rematch._torch.wrappers import holds_fsdp
 from rematch.planner.model import identity
-from rematch.planner.model.wrappers import holds_fsdp
 
 ONLY_DATA_PARALLEL = (
     "tensor, pipeline and context parallelism cannot be planned for, only data parallelism: plan the whole "

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from rematch._torch.modules import CHILDREN, PARAMETERS, children
-from rematch.planner.model.wrappers import unwrap
+from rematch._torch.wrappers import unwrap
 
 
 def live_models() -> list[nn.Module]:

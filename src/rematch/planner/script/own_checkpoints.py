@@ -12,8 +12,8 @@ from torch import nn
 from rematch._torch.compiler import is_compiling
 from rematch._torch.following import skip_checkpoints
 from rematch._torch.modules import children
+from rematch._torch.wrappers import is_checkpoint_wrapper, unwrap
 from rematch.planner import checkpointing
-from rematch.planner.model.wrappers import is_checkpoint_wrapper, unwrap
 
 
 class OwnCheckpoints:

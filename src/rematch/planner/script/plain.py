@@ -15,8 +15,8 @@ from rematch._support.patching import replace
 from rematch._torch.following import runs_hook_on_gradient, skip_checkpoints, without_torch_function
 from rematch._torch.functions import apply_for_any_class
 from rematch._torch.planning_fakes import is_fake
+from rematch._torch.wrappers import unwrap
 from rematch.planner.measure.writer import TapeWriter
-from rematch.planner.model.wrappers import unwrap
 from rematch.planner.script import source
 from rematch.planner.script.models import is_trained, live_models, loose_storages, size_of
 from rematch.planner.script.plain_job import Habits, read_loop

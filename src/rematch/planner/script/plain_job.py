@@ -8,8 +8,8 @@ from torch import nn
 
 from rematch._torch.following import Loaded
 from rematch._torch.planning_fakes import is_fake
+from rematch._torch.wrappers import unwrap
 from rematch.planner.loop import Zeroing
-from rematch.planner.model.wrappers import unwrap
 from rematch.planner.result import Plan
 from rematch.planner.script import batches
 from rematch.planner.script.models import holding, is_trained, live_models

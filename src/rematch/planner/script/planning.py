@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from rematch.budget.blocks import find_blocks
 from rematch.planner.answer import answer
 from rematch.planner.checkpointing import may_train_in_eval
 from rematch.planner.choose.preference import contenders
 from rematch.planner.describe import describe
 from rematch.planner.loop import Loop
 from rematch.planner.measure.driver import StepDriver
-from rematch.planner.model.blocks import find_blocks
 from rematch.planner.options import StepFailed
 from rematch.planner.precision import PRECISIONS, Dtypes
 from rematch.planner.predict.activations import KEEP_ALL

@@ -16,9 +16,9 @@ from rematch._support.patching import replace
 from rematch._support.session import Session
 from rematch._torch.compiler import is_dynamo_tracing
 from rematch._torch.modules import class_name
+from rematch._torch.wrappers import plain_modules, unwrap
 from rematch.planner.checkpointing import put_into
 from rematch.planner.model import identity
-from rematch.planner.model.wrappers import plain_modules, unwrap
 from rematch.planner.result import Plan
 from rematch.planner.script.models import holding, is_trained, live_roots
 from rematch.planner.script.own_checkpoints import OwnCheckpoints
