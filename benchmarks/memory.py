@@ -24,9 +24,9 @@ from rematch.budget.keeper import Keeper
 from rematch.policies.notices import Notices
 from rematch.policies.short_path import Run
 
-LAYERS, WARM_UP = 12, 6
+LAYERS, WARM_UP = 12, 5
 # The width, the vocabulary, the sequences in a batch and their longest length.
-SIZES = {"sim": (192, 512, 2, 256), "cuda": (1024, 8192, 8, 2048)}
+SIZES = {"sim": (256, 512, 4, 256), "cuda": (1024, 8192, 8, 2048)}
 
 
 class Job:
@@ -207,7 +207,7 @@ def main():
     parser.add_argument(
         "--device", choices=list(SIZES), default="cuda" if torch.cuda.is_available() else "sim"
     )
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--plot", type=Path, help="draw speed against budget, in place of the four cases")
     args = parser.parse_args()
     if args.device == "sim":

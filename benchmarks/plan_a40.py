@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from scipy.optimize import brentq
 
-from rematch.budget.blocks import find_blocks
+from rematch._torch.blocks import find_blocks
 from rematch.planner.choose.search import BatchSearch, best_choices
 from rematch.planner.fitted import FIT
 from rematch.planner.hardware import from_table

@@ -13,7 +13,7 @@ import torch
 from scipy.optimize import least_squares
 
 from plan_gpus import RUNS, Run, summarize
-from rematch.budget.blocks import find_blocks
+from rematch._torch.blocks import find_blocks
 from rematch.planner.choose.search import BatchSearch
 from rematch.planner.fitted import FIT, Fit
 from rematch.planner.hardware import from_table, overridden

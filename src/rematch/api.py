@@ -96,8 +96,12 @@ def explain() -> Iterator[Report]:
     """Diagnose every checkpointed call that runs inside a `with` block. The report fills as it goes."""
     report = Report()
     with ExitStack() as undo:
-        Diagnose(report).install(undo)
-        yield report
+        (policy := Diagnose(report)).install(undo)
+        try:
+            yield report
+        except Exception as error:
+            policy.crashed(error)
+            raise
 
 
 def assert_consistent(step: Callable[[], object]) -> Report:

@@ -85,7 +85,7 @@ def test_run_ends_as_the_script_does(desk):
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        ("1 / 0", "the script failed (exit status 1), and no checkpointed region is to blame"),
+        ("1 / 0", "the script failed (exit status 1): see its output above"),
         ("import os; os.kill(os.getpid(), 9)", "the script failed (signal SIGKILL)"),
         ("pass", "no Python that rematch covers imported torch"),
     ],

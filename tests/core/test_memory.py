@@ -227,7 +227,7 @@ def test_a_loss_that_sets_the_peak_is_taken_in_pieces(capsys):
     job = Job(rows=[512] * 3, depth=2, words=2048)
     plain, stock = job.run(on=False), job.run()
     found = job.run(memory=int(0.85 * stock.peak))
-    assert found.peak <= 0.85 * stock.peak and "3 losses in pieces" in capsys.readouterr().err
+    assert found.peak <= 0.85 * stock.peak and "in pieces 3 times" in capsys.readouterr().err
     assert differences(plain.results, found.results) == []
 
 

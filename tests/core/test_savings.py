@@ -226,15 +226,21 @@ class Hungry(nn.Module):
 
 @EITHER_PASS
 def test_memory_that_runs_out_is_an_error_under_both_commands(passes):
-    with rematch.explain() as report, pytest.raises(RuntimeError, match="allocate"):
+    with pytest.raises(RuntimeError, match="allocate"), rematch.explain() as report:
         through([Block(Hungry(passes))], True).backward()
-    assert [(one.cause, one.severity) for one in report.findings] == [("ineffective", "error")]
-    with (
-        rematch.enabled(),
-        pytest.raises(RuntimeError, match=r"(?s)allocate.*error\[ineffective\]") as raised,
-    ):
+    assert [(one.cause, one.severity) for one in report.findings] == [("out-of-memory", "error")]
+    with rematch.enabled(), pytest.raises(RuntimeError, match="allocate") as raised:
         through([Block(Hungry(passes))], True).backward()
     assert type(raised.value) is RuntimeError
+
+
+def test_memory_that_runs_out_in_a_region_that_could_be_split():
+    model = nn.Sequential(Block(), Block(), Block(Hungry([False, True])), Block())
+    with (
+        rematch.enabled(),
+        pytest.raises(RuntimeError, match=r"(?s)allocate.*error\[ineffective\].*a few of its"),
+    ):
+        through([model], True).backward()
 
 
 @EITHER_PASS

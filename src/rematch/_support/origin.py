@@ -9,7 +9,7 @@ import sysconfig
 import urllib.parse
 from collections.abc import Iterable
 from pathlib import Path
-from traceback import FrameSummary
+from traceback import FrameSummary, extract_tb
 
 
 class Origin(enum.IntEnum):
@@ -60,6 +60,12 @@ def last_user_line(frames: Iterable[FrameSummary]) -> str:
     return (
         f"{os.path.relpath(users[-1].filename)}:{users[-1].lineno}\n    {users[-1].line}\n" if users else ""
     )
+
+
+def error_key(error: BaseException) -> str:
+    """Equal for two runs of a script that fail in the same way."""
+    lines = last_user_line(extract_tb(error.__traceback__)).splitlines()
+    return type(error).__name__ + "".join(f" at {line}" for line in lines[:1])
 
 
 def is_platform_module(name: object) -> bool:

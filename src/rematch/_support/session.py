@@ -18,7 +18,7 @@ VARIABLE = "REMATCH_SESSION"
 DEFAULT_CHECK_RATE = 0.01
 STOP_GRACE_S = 15.0
 TORCH_IMPORTED = "torch imported"  # claimed by the first process under `rematch explain` to do so
-# Files in the folder of `rematch plan`: its result, and the first error of the script's.
+# Files in the folder of a sandboxed run: its result, and the first error of the script's.
 ANSWER, FAILURE = "answer", "failure"
 
 
@@ -39,6 +39,15 @@ class Record(NamedTuple):
     state: str
     report: dict[str, Any] | None = None
     limit: str = ""  # the cap that made it stop short of its steps, if one did
+    crash: Sequence[Any] | None = None  # a `Crash`
+
+
+class Crash(NamedTuple):
+    """The error that ended a process, where no finding explains it."""
+
+    key: str  # from `origin.error_key`
+    suspect: dict[str, Any] | None  # the finding, should the script get past the error without checkpointing
+    has_own_engine: bool  # which a second run cannot turn off
 
 
 def launched_as() -> tuple[int, int] | None:

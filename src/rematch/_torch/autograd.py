@@ -16,6 +16,10 @@ keeps_graph: Callable[[], bool] = getattr(_C._autograd, "_get_current_graph_task
 FunctionContext: Any = torch.autograd.function.BackwardCFunction
 
 
+def is_forward_mode_on() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
 def node_number(node: Any) -> int | None:
     """A node's place in the count of `nodes_made`, where this torch tells it."""
     read = getattr(node, "_sequence_nr", None)

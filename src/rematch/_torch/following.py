@@ -17,6 +17,16 @@ outside_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _disable_cur
 without_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
 
 
+# By module, the functions that wrap or hook a model's blocks to checkpoint them.
+WRAPPING_FUNCTIONS = {
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper": [
+        "checkpoint_wrapper",
+        "apply_activation_checkpointing",
+    ],
+    "torch.distributed._composable.checkpoint_activation": ["checkpoint"],
+}
+
+
 def skip_checkpoints(undo: ExitStack, around: Callable[[Any], AbstractContextManager[bool]]) -> None:
     """Run each `checkpoint(function, ...)` inside `around(function)`, and as a plain call where that gives True."""
     stock: Any = torch.utils.checkpoint

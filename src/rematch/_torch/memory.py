@@ -60,13 +60,20 @@ def capacity(device: torch.device) -> tuple[int, int]:
     if device.type != "cpu":
         free, total = _module(device).mem_get_info(device)
         return total, free + _module(device).memory_reserved(device)
+    import resource  # only here, since Windows has none
+
     found = re.findall(r"Mem(?:Total|Available):\s*(\d+)", Path("/proc/meminfo").read_text())
     total, free = (int(kibibytes) << 10 for kibibytes in found)
     for limit in "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes":
         with suppress(OSError, ValueError):  # Without a container's limit the file is missing, or says "max".
             total = min(total, int(Path(limit).read_text()))
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return total // ranks, min(total // ranks, free // ranks + usage(device).now)
+    free //= ranks
+    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:  # as `ulimit -v` sets
+        free = min(
+            free, limit - int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        )
+    return total // ranks, min(total // ranks, free + usage(device).now)
 
 
 class WeakView:

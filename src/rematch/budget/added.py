@@ -14,9 +14,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from rematch._torch import checkpointing, devices, modules
+from rematch._torch.blocks import find_blocks
 from rematch._torch.tensors import is_zero3
 from rematch._torch.wrappers import unwrap
-from rematch.budget.blocks import find_blocks
 from rematch.budget.holding import KeptCall
 from rematch.diagnosis.describe.naming import module_path
 from rematch.diagnosis.reporter import Reporter

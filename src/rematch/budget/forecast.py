@@ -19,7 +19,7 @@ class Moment(NamedTuple):
     activations: int  # added since then, apart from what rematch keeps
 
 
-class Outcome(NamedTuple):
+class CallOutcome(NamedTuple):
     """One call, and what the pass that it belonged to came to."""
 
     moment: Moment
@@ -46,9 +46,9 @@ class Forecast:
     """One site's outcomes: for each size of input, the one that allows the most."""
 
     def __init__(self) -> None:
-        self._outcomes: dict[int, Outcome] = {}
+        self._outcomes: dict[int, CallOutcome] = {}
 
-    def learn(self, outcome: Outcome) -> None:
+    def learn(self, outcome: CallOutcome) -> None:
         moment = outcome.moment
         bucket = round(math.log2(moment.size) * _BUCKETS_PER_DOUBLING)
         known = self._outcomes.get(bucket)

@@ -33,7 +33,7 @@ from rematch.engines.base import Budget
 from rematch.policies.short_path import Run
 from rematch.recompute.region import Region, running
 from rematch.recompute.site import Site
-from rematch.report.text import plain
+from rematch.report.text import count, plain
 from rematch.state.search.walk import Feature
 
 _stock_call = nn.Module.__call__
@@ -229,7 +229,7 @@ class Keeper(Budget):
             return
         for room in (room for room in rooms if room.shortfall):
             self.tell("shortfall", f"cannot be met: {room.shortfall}")
-        pieces = f"; took {self.pieced_losses:,} losses in pieces" * bool(self.pieced_losses)
+        pieces = f"; took the loss in pieces {count(self.pieced_losses, 'time')}" * bool(self.pieced_losses)
         self.tell(
             "summary", f"had a {max(rooms, key=lambda room: room.peak / room.budget).summary()}{pieces}"
         )

@@ -22,7 +22,7 @@ from rematch._support.patching import after_import, replace
 from rematch._torch import compiler, threadstate
 from rematch._torch.tensors import is_dense
 
-_PIECES = 32
+_PIECES = 64
 _SMALLEST = 1 << 16  # elements; pieces of smaller logits would save nothing
 _TRANSFORMERS = "transformers.loss.loss_utils"
 
@@ -137,7 +137,13 @@ class _Pieces(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(logits, target)
         ctx.losses_of = losses_of
-        return torch.cat(list(map(losses_of, logits.chunk(_PIECES), target.chunk(_PIECES))))
+        # One result for all pieces: small ones between the large temporaries would fragment a CPU's heap.
+        losses = losses_of(logits[:1], target[:1]).new_empty(target.shape)
+        for rows, classes, written in zip(
+            *(each.chunk(_PIECES) for each in (logits, target, losses)), strict=True
+        ):
+            written.copy_(losses_of(rows, classes))
+        return losses
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

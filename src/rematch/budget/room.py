@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from rematch._torch import autograd, devices, memory
-from rematch.budget.forecast import Forecast, Moment, Outcome
+from rematch.budget.forecast import Forecast, Moment, CallOutcome
 from rematch.report.text import size
 
 _USED = 0.99  # of the budget
@@ -194,7 +194,7 @@ class Room:
             self.shortfall = self._describe_shortfall(ended.calls[-1], usage.peak)
         fixed = max(usage.now - self.kept - ended.start.now, 0) + self.weight_bytes
         for forecast, moment, kept in () if ended.is_disturbed else ended.calls:
-            forecast.learn(Outcome(moment, kept, usage.peak, fixed, is_exact))
+            forecast.learn(CallOutcome(moment, kept, usage.peak, fixed, is_exact))
 
     def _describe_shortfall(self, last: _Began, peak: int) -> str:
         resident, inputs = last.moment.resident, max(last.moment.activations + last.kept, 0)

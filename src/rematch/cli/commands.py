@@ -9,7 +9,7 @@ import sys
 from rematch import __version__
 from rematch._support.session import DEFAULT_CHECK_RATE, checked_rate
 from rematch._support.sizes import read_budget
-from rematch.cli import explain, launch, plan
+from rematch.cli import explain, launch, log, plan
 
 _SCRIPT = "(script.py | -m module | command) [arguments ...]"
 
@@ -42,6 +42,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         )
 
     usage = f"rematch explain [--json FILE] [--html FILE] [--steps N] {_SCRIPT}"
+    usage += "\n       rematch explain --traceback FILE"
     diagnose = add("explain", "find out why a script's recomputation differs from its forward", usage)
     diagnose.epilog = (
         "Exit status: 1 an error was found; 2 bad usage, another failure, or no checkpointed region ran; "
@@ -121,6 +122,9 @@ def main(argv: list[str] | None = None) -> int:
     own, script = _split(words)
     args = launching[own[0]].parse_args(own[1:])
     try:
+        if own[0] == "explain" and args.traceback is not None:
+            return explain.read_log(args, script)
+        log.refuse_as_script("".join(script[:1]))
         command = launch.command_line(script)
         if own[0] == "explain":
             return explain.run(args, command)

@@ -8,12 +8,13 @@ import io
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
-from rematch.cli import launch
+from rematch.cli import launch, log, second_run
 from rematch.cli.supervisor import Outcome, Supervisor
 from rematch.report import files, html, text
-from rematch.report.summary import render_report
+from rematch.report.summary import Report, render_report
 
 _NODE_VARIABLES = ("NODE_RANK", "GROUP_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "RANK")
 
@@ -30,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="end the script after N optimizer steps, or `all` (default: 2)",
     )
+    parser.add_argument(
+        "--traceback", metavar="FILE", help="run nothing, and guess the cause from a saved log; - for stdin"
+    )
 
 
 def _steps(word: str) -> int | None:
@@ -38,15 +42,32 @@ def _steps(word: str) -> int | None:
     return None if word == "all" else int(word)
 
 
+def read_log(args: argparse.Namespace, script: list[str]) -> int:
+    if script or args.html:
+        raise launch.UsageError("--traceback runs nothing: give no script and no --html with it")
+    if args.json and os.path.realpath(args.json) == os.path.realpath(args.traceback):
+        raise launch.UsageError("--json would overwrite the log")
+    _check_paths([args.json] if args.json else [])
+    findings, words = log.read(args.traceback)
+    _say(words)
+    status = 1 if findings else 2
+    if args.json:
+        files.write_text(args.json, _json(Report(findings), [], status))
+    return status
+
+
 def run(args: argparse.Namespace, command: list[str]) -> int:
     _check_paths([path for path in (args.json, args.html) if path is not None])
+    started, doubt = time.monotonic(), ""
     outcome = Supervisor(launch.new_session("explain", steps=args.steps)).run(command)
-    report, status, ending = outcome.report, outcome.status, _ending(outcome)
+    if outcome.failure and outcome.saw_torch and not (outcome.interrupted or outcome.is_crash_explained):
+        doubt = second_run.settle(outcome, command, time.monotonic() - started)
+    report, status, ending = outcome.report, outcome.status, _ending(outcome, doubt)
     colour = sys.stdout is not None and text.wants_colour(sys.stdout)
     _say("\n".join(["", render_report(report, colour), *ending]))
     pages = [  # JSON comes last, since it holds the exit status.
         (args.html, lambda: html.render(report, ending)),
-        (args.json, lambda: _json(outcome, status)),
+        (args.json, lambda: _json(report, outcome.ranks, status)),
     ]
     for path, render in pages:
         if path is not None:
@@ -60,11 +81,8 @@ def run(args: argparse.Namespace, command: list[str]) -> int:
     return status
 
 
-def _json(outcome: Outcome, status: int) -> str:
-    return (
-        json.dumps({**outcome.report.to_json(), "ranks": outcome.ranks, "exit_status": status}, indent=1)
-        + "\n"
-    )
+def _json(report: Report, ranks: list[int], status: int) -> str:
+    return json.dumps({**report.to_json(), "ranks": ranks, "exit_status": status}, indent=1) + "\n"
 
 
 def _check_paths(paths: list[Path]) -> None:
@@ -89,7 +107,8 @@ def _say(words: str) -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _ending(outcome: Outcome) -> list[str]:
+def _ending(outcome: Outcome, doubt: str) -> list[str]:
+    """`doubt` says what is known of a crash that no finding explains."""
     report, lines = outcome.report, []
     if outcome.world > len(outcome.ranks) > 0:
         covered = f"{text.ranks(outcome.ranks)} of {outcome.world}"
@@ -98,11 +117,12 @@ def _ending(outcome: Outcome) -> list[str]:
         lines.append(f"stopped waiting: {outcome.limit}")
     if outcome.interrupted:
         lines.append("interrupted; this covers what ran until then")
-    elif outcome.failure and report.errors:
+    elif outcome.failure and report.errors and not doubt:
         lines.append(f"the script failed ({outcome.failure}); this covers what ran until then")
     elif outcome.failure:
-        blame = "and no checkpointed region is to blame: see its output above"
-        lines.append(f"the script failed ({outcome.failure}), {blame}")
+        lines.append(
+            f"the script failed ({outcome.failure}): see its output above{f'; {doubt}' * bool(doubt)}"
+        )
     elif not outcome.saw_torch:
         lines.append("no Python that rematch covers imported torch; it covers those of its own environment")
     elif not (report.findings or report.regions_checked or report.regions_skipped):

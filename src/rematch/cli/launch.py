@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from rematch._support.session import Session
 
-# Under `plan` the script's sockets lie in the session's folder, and a socket's path may have 104 bytes.
+# In the sandbox the script's sockets lie in the session's folder, and a socket's path may have 104 bytes.
 _LONGEST_PARENT = 32
 
 
@@ -24,7 +24,7 @@ class UsageError(Exception):
 
 def new_session(command: str, **settings: Any) -> Session:
     parent = os.path.realpath(tempfile.gettempdir())
-    if command == "plan" and len(parent) > _LONGEST_PARENT:
+    if command not in ("run", "explain") and len(parent) > _LONGEST_PARENT:
         parent = os.path.realpath("/tmp")
     return Session(command, os.path.join(parent, f"rematch-{os.urandom(8).hex()}"), os.getpid(), **settings)
 
@@ -107,11 +107,11 @@ def become(session: Session, command: list[str]) -> NoReturn:
 
 
 def start(
-    session: Session, command: list[str], variables: dict[str, str] | None = None
+    session: Session, command: list[str], variables: dict[str, str] | None = None, **options: Any
 ) -> subprocess.Popen[bytes]:
     """Start the script as a child that shares this process's terminal and open files."""
     environment = _environment(session, f"child of {os.getpid()}") | (variables or {})
     try:
-        return subprocess.Popen(command, env=environment, close_fds=False)
+        return subprocess.Popen(command, env=environment, close_fds=False, **options)
     except OSError as error:
         raise UsageError(f"cannot run {command[0]}: {error.strerror}") from None

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rematch._support import processes
-from rematch._support.session import TORCH_IMPORTED, Record, Session
+from rematch._support.session import TORCH_IMPORTED, Crash, Record, Session
 from rematch.cli import launch
 from rematch.report import text
 from rematch.report.finding import merged
@@ -35,6 +35,11 @@ class Outcome:
     ended_by_rematch: bool
     limit: str  # the cap that ended it short of its steps, if one did
     saw_torch: bool  # whether a covered process imported it
+    crash: Crash | None = None
+
+    @property
+    def is_crash_explained(self) -> bool:
+        return any(finding._ended_script for finding in self.report.findings)
 
     @property
     def status(self) -> int:
@@ -116,6 +121,10 @@ class Supervisor:
             is_alone = not working and _world(records) <= len(_ranks(records))
             yield "all done", 0.0 if is_alone else _AFTER_ALL_DONE
 
+    def _is_later(self, record: Record) -> tuple[bool, bool]:
+        """The other ranks and the launcher fail only because the first rank did."""
+        return record.rank != self.crashed or record.world == 1, not (record.crash and record.crash[1])
+
     def _outcome(self, status: int | None, records: list[Record], gave_up: bool) -> Outcome:
         states, failure = {r.state for r in records}, None
         if self.crashed is not None and status != 0:
@@ -135,6 +144,7 @@ class Supervisor:
             "done" in states,
             limit,
             self.session.is_claimed(TORCH_IMPORTED),
+            next((Crash(*r.crash) for r in sorted(records, key=self._is_later) if r.crash), None),
         )
 
 
@@ -202,4 +212,9 @@ def _gather(records: list[Record]) -> Report:
         max((report.steps for report in reports), default=0),
         sum(report.graphs_checked for report in reports),
         next((report.sites for report in reports if report.sites), []),
+        max(
+            filter(None, (report.memory for report in reports)),
+            key=lambda account: (account.requested_bytes, account.total()),
+            default=None,
+        ),
     )

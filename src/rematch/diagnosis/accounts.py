@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import gc
+import traceback
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from rematch._torch import autograd, distributed
+from rematch._torch.blocks import find_blocks
+from rematch._torch.memory import is_measurable, usage
 from rematch.diagnosis import memory, switches
 from rematch.diagnosis.causes import ineffective
+from rematch.diagnosis.census import Census
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.evidence import place_of, region_name
 from rematch.diagnosis.describe.naming import model_of
@@ -25,6 +33,7 @@ from rematch.recompute import frames
 from rematch.recompute.attempt import Attempt
 from rematch.recompute.region import Region
 from rematch.recompute.site import Site
+from rematch.report.account import MemoryAccount
 from rematch.report.finding import Finding
 from rematch.report.summary import SiteSavings
 from rematch.state.change import Path
@@ -33,7 +42,9 @@ _MEASURED = 8  # backward passes
 _GRAPHS_READ = 4  # backward passes whose whole graph is looked at
 _LEAST_SAVING = 0.1  # of the activations' peak; less is "nothing"
 # One region is too large only if it could be split: it saves this many tensors, or a few large ones.
-_MANY_TENSORS, _SOME_TENSORS, _LARGE = 24, 4, 16 << 20
+_MANY_TENSORS, _LARGE = 24, 16 << 20
+_ACCOUNTED = 2  # backward passes; the second has the optimizer's state
+_FEW = 4  # Checkpointing that reaches under one block in this many is taken for an oversight.
 
 
 @dataclass
@@ -72,6 +83,9 @@ class Accounts:
         self._outside: list[tuple[int, Storages]] | None = None  # what each node outside any region has saved
         self._counted: Storages = {}
         self._backwards = self._unawaited = 0
+        self.memory: MemoryAccount | None = None
+        self._in_use: deque[int] = deque(maxlen=4)  # after each of the latest backward passes
+        self._selective: list[tuple[bool, str, locate.CallPlace]] = []  # whether each such call kept a result
 
     def end_forward(self, region: Region, saved: Sequence[Tensor]) -> None:
         if self._backwards >= _MEASURED:
@@ -79,6 +93,10 @@ class Accounts:
         args = region.call.args
         if self._backwards < _GRAPHS_READ:
             parts = [region.stack.module, *(() if region.module is None else region.module.modules())]
+            if region.call.keeps_results:
+                self._selective.append(
+                    (region.call.has_kept_results(), region_name(region), place_of(region))
+                )
             self._modules.update({id(part): part for part in parts if part is not None})
         left = leaving(region, args, None).values() if region.writes else ()
         stored = [(memory.activations(region, args, [tensor]), path) for tensor, path in left]
@@ -142,6 +160,9 @@ class Accounts:
 
     def begin_backward(self, outputs: Sequence[Any]) -> None:
         self._backwards, self._outside = self._backwards + 1, None
+        if self._backwards <= _ACCOUNTED:
+            stack = [frame for frame, _ in traceback.walk_stack(None)]
+            self.memory = Census(stack, [*outputs, *self._forwards]).account()
         if self._backwards <= _GRAPHS_READ and autograd.TELLS_SAVED:
             nodes = autograd.nodes_from(getattr(output, "grad_fn", None) for output in outputs)
             self._outside = [
@@ -153,6 +174,12 @@ class Accounts:
         if self._outside is not None:
             yield from self._idle_switches(self._outside)
             yield from self._too_large(list(entries.values()), self._outside)
+            yield from self._coverage(list(entries.values()), self._outside)
+        selective, self._selective = self._selective, []
+        if selective and not any(has_kept for has_kept, _, _ in selective):
+            yield LazyFinding.of(ineffective.keeps_nothing(*selective[0][1:]))
+        if self.memory is not None and is_measurable(device := torch.device(self.memory.device)):
+            self._in_use.append(usage(device).now)
         if not entries:
             return
         rows = [entry.row for entry in sorted(entries.values(), key=lambda entry: entry.last_node)]
@@ -160,6 +187,31 @@ class Accounts:
             self.best = rows
         yield from self._leaks(entries)
         self._earlier, self._unawaited = entries, distributed.unawaited()
+
+    def growth(self) -> int:
+        """By how much the memory in use has grown with each of the latest passes, if it has with all."""
+        steps = [after - before for before, after in pairwise(self._in_use)]
+        return max(min(steps), 0) if len(steps) > 1 else 0
+
+    def _coverage(self, entries: list[_Entry], outside: list[tuple[int, Storages]]) -> Iterator[LazyFinding]:
+        """Note the checkpointed share of the activations, and tell of trained blocks that it mostly misses."""
+        saved = {storage: size for _, found in outside for storage, size in found.items()}
+        kept = sum(size for storage, size in saved.items() if storage.expired())  # Weights are still there.
+        dropped = sum(entry.row.dropped_bytes for entry in entries)
+        if self.memory is not None and dropped:
+            self.memory.checkpointed_share = dropped / (dropped + kept)
+        if not dropped or kept < (_FEW - 1) * dropped or (module := entries[0].where.module) is None:
+            return
+        with suppress(ValueError):  # The model has too many blocks.
+            blocks = list(find_blocks(model_of(module), None).values())
+            idle = [
+                block for block in blocks if not any(id(part) in self._modules for part in block.modules())
+            ]
+            missed = [
+                block for block in idle if not saved.keys().isdisjoint(memory.storages(block.parameters()))
+            ]
+            if len(missed) > (_FEW - 1) * (reached := len(blocks) - len(idle)) > 0:
+                yield LazyFinding.of(ineffective.few_blocks(missed, reached, entries[0].where, kept, dropped))
 
     def _idle_switches(self, outside: list[tuple[int, Storages]]) -> Iterator[LazyFinding]:
         """A flagged model had no region, although this backward runs through it: its weights have been saved."""
@@ -186,16 +238,14 @@ class Accounts:
             for storage, size in found.items()
         }
         after = sum(size for storage, size in later.items() if storage.expired())  # Weights are still there.
-        is_divisible = tensors >= _MANY_TENSORS or (tensors >= _SOME_TENSORS and peak >= _LARGE)
+        is_divisible = tensors >= _MANY_TENSORS or (tensors >= ineffective.SOME_TENSORS and peak >= _LARGE)
         if (
             is_divisible
             and 2 * dropped > peak
             and dropped + after - max(after, peak) < _LEAST_SAVING * (dropped + after)
         ):
-            if _has_peers(
-                entry.where.module
-            ):  # It is one layer, and the others have been dropped in this step.
-                return
+            if ineffective.has_peers(entry.where.module):
+                return  # It is one layer, and the others have been dropped in this step.
             yield LazyFinding.of(ineffective.too_large(entry.row.name, entry.where, peak, dropped))
 
     def _leaks(self, entries: dict[Site, _Entry]) -> Iterator[LazyFinding]:
@@ -213,12 +263,6 @@ class Accounts:
         gc.collect()
         size = min(sum(memory.alive(turn.recomputed).values()) for turn in (entry, earlier))
         return ineffective.leaked(entry.row.name, entry.where, size) if size else None
-
-
-def _has_peers(module: nn.Module | None) -> bool:
-    own = set() if module is None else set(map(id, module.modules()))
-    others = () if module is None else model_of(module).modules()
-    return any(type(other) is type(module) and id(other) not in own for other in others)
 
 
 def _kept_alive(

@@ -107,6 +107,9 @@ class _FrameCall(Call):
             pass
         return self.unspent and Contents(self.frame.context)
 
+    def has_kept_results(self) -> bool:
+        return any(checkpointing.kept_results(self.frame.context))
+
     def is_unused(self, at: int) -> bool:
         return self.frame.is_freed(at)
 

@@ -6,7 +6,8 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from typing import Any
 
 from rematch._support.patching import after_import
 from rematch._support.session import TORCH_IMPORTED, Record, Session, launched_as
@@ -33,6 +34,12 @@ def start() -> None:
         planning = Planning(session, _forever)
         planning.start()
         after_import(_forever, "torch", lambda: _cover(planning.follow, session))
+    elif session.command == "without checkpointing":
+        if not os.path.isdir(session.folder):  # Going on would write the script's files.
+            raise RuntimeError("the second run of `rematch explain` has ended, or runs on another node")
+        from rematch.inject import without_checkpointing
+
+        without_checkpointing.start(session, _forever)
     elif os.path.isdir(session.folder):  # It is not, on a node that only inherited the environment.
         # The command must know of a rank that is slow, or fails, before it trains.
         if (place := launched_as()) and session.claim(f"rank {place[0]}"):
@@ -65,10 +72,11 @@ def _run(session: Session) -> None:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     from rematch import api
-    from rematch._torch import compiler, distributed
+    from rematch._torch import compiler, devices, distributed
     from rematch.budget.keeper import Keeper
     from rematch.policies.notices import Notices
     from rematch.policies.short_path import Run
+    from rematch.report.finding import attach
 
     def before_step(*_: object) -> None:
         """A rank that swallowed its stop may have shared half a backward pass with this one."""
@@ -82,6 +90,17 @@ def _run(session: Session) -> None:
             if repair.sites.count and not has_matched and session.claim(f"leave {name}"):
                 print(f"rematch: warning: `--leave {name}` named no repeated write", file=sys.stderr)
 
+    def excepthook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        if devices.is_out_of_memory(error):
+            with suppress(Exception):  # The script's own error must be printed whatever happens here.
+                from rematch.diagnosis.causes import out_of_memory
+
+                account = out_of_memory.account_of(error)
+                account.has_budget = bool(session.memory)
+                attach(error, out_of_memory.finding(error, account, is_short=True))
+        stock_hook(kind, error, trace)
+
+    stock_hook, sys.excepthook = sys.excepthook, excepthook
     repair = Run(session.check_rate, Notices(session), session.left_alone)
     atexit.register(tell_of_unmatched)
     repair.install(_forever)

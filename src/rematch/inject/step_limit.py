@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rematch._support import processes
 from rematch._support.patching import replace
-from rematch._support.session import Record, Session, launched_as
+from rematch._support.session import Crash, Record, Session, launched_as
 from rematch._torch import autograd, compiler, devices, distributed
 from rematch.policies.diagnose import Diagnose
 from rematch.report.summary import Report
@@ -39,6 +39,7 @@ class StepLimit:
         self.rank, self.world = launched_as() or (distributed.rank(), 1)
         self.state, self.limit = "running", ""
         self.has_published = self.has_collected = False
+        self.crash: Crash | None = None
 
     def install(self, undo: ExitStack) -> None:
         self.policy.install(undo)
@@ -115,8 +116,13 @@ class StepLimit:
         processes.wait_to_be_ended(self.session.folder, self.session.launcher)
 
     def _at_exit(self) -> None:
-        if self.state == "running" and (self.has_published or self.report != Report()):
-            self.state = "failed" if hasattr(sys, "last_value") else "ended"
+        # A worker of `multiprocessing` gets here while its error is on the way out.
+        error = getattr(sys, "last_value", None) or sys.exc_info()[1]
+        error = error.__context__ if isinstance(error, SystemExit) else error
+        if self.state == "running" and isinstance(error, Exception):
+            self.crash = self.policy.crashed(error)
+        if self.state == "running" and (self.has_published or self.crash or self.report != Report()):
+            self.state = "ended" if error is None else "failed"
             self._publish()
 
     def _publish(self) -> None:
@@ -126,4 +132,6 @@ class StepLimit:
         if distributed.is_distributed():
             self.rank, self.world = distributed.rank(), torch.distributed.get_world_size()
         report = dataclasses.asdict(self.report)
-        self.session.publish(Record(os.getpid(), self.rank, self.world, self.state, report, self.limit))
+        self.session.publish(
+            Record(os.getpid(), self.rank, self.world, self.state, report, self.limit, self.crash)
+        )

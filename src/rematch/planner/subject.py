@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from rematch._torch.blocks import find_blocks
 from rematch._torch.planning_fakes import is_wrapper_subclass
 from rematch._torch.planning_modules import is_compiled, is_compiled_function
 from rematch._torch.wrappers import unwrap
-from rematch.budget.blocks import find_blocks
 from rematch.planner.checkpointing import install
 from rematch.planner.loop import Loop
 from rematch.planner.measure.driver import StepDriver

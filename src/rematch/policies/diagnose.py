@@ -6,6 +6,7 @@ a second fault is neither hidden by the first nor mistaken for one of its effect
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,12 +16,20 @@ from typing import Any, final
 
 from torch import nn
 
+from rematch._support.origin import error_key
+from rematch._support.session import Crash
 from rematch._torch import autograd, checkpointing, compiler, devices, distributed, threadstate
 from rematch.diagnosis import switches
 from rematch.diagnosis.accounts import Accounts
-from rematch.diagnosis.causes import compile, ineffective, mutated_argument, reentrant
-from rematch.diagnosis.describe.evidence import place_of, region_name
-from rematch.diagnosis.describe.locate import CallPlace
+from rematch.diagnosis.causes import (
+    changed_model,
+    compile,
+    ineffective,
+    mutated_argument,
+    other_branch,
+    out_of_memory,
+    reentrant,
+)
 from rematch.diagnosis.examiners import DiagnosingExaminer
 from rematch.diagnosis.line_watch import LineWatch
 from rematch.diagnosis.reporter import LazyFinding, Reporter
@@ -50,6 +59,7 @@ from rematch.report.summary import Report
 from rematch.state.search.cache import Search
 
 _LOCATED_BACKWARDS = 8
+_EXPLAINED_BY = "rematch_key"
 
 
 @final
@@ -68,8 +78,15 @@ class _Findings(Reporter):
         known.occurrences += 1
         return False
 
-    def report(self, finding: Finding, unless_handled: bool = False) -> None:
-        """`unless_handled` is for an error that the script may catch, as one that seeks the largest batch does."""
+    def report(
+        self, finding: Finding, unless_handled: bool = False, error: BaseException | None = None
+    ) -> None:
+        """`unless_handled` is for an error that the script may catch, as one that seeks the largest batch does.
+
+        `error` is on its way to the script, and `finding` explains it.
+        """
+        if error is not None:
+            setattr(error, _EXPLAINED_BY, finding._key)
         if unless_handled:
             self._waiting.add(finding._key)
         finding.ranks = [distributed.rank()]
@@ -77,9 +94,13 @@ class _Findings(Reporter):
             self.target.findings[:] = merged([*self.target.findings, finding])
         self.on_change()
 
-    @property
-    def is_waiting(self) -> bool:
-        return bool(self._waiting)
+    def lead_with(self, key: str) -> bool:
+        """Put the finding for the script's last error first. False if there is none with this key."""
+        with self._lock:
+            for finding in self.target.findings:
+                finding._ended_script |= finding._key == key
+            self.target.findings[:] = merged(self.target.findings)
+        return any(finding._key == key for finding in self.target.findings)
 
     def handled(self) -> None:
         """A backward pass has ended well, so the script has got past those errors."""
@@ -127,7 +148,8 @@ class Diagnose(RegionPolicy):
         self._entered: weakref.ref[Region] | None = None  # one that is about to be recomputed
         self._shares_graph = False
         self._accounts = Accounts()
-        self._recomputed: tuple[CallPlace, str] | None = None  # the latest in the running backward pass
+        self._branches: set[object] = set()  # the places whose plain branch has been compared
+        self._is_comparing = self._has_own_engine = False
         self._traced = 0  # regions that dynamo has taken since the last graph was read
 
     def install(self, undo: ExitStack) -> None:
@@ -146,10 +168,56 @@ class Diagnose(RegionPolicy):
         self._watch.pause()
         region = None
         try:
+            if self._is_comparing:
+                return None
+            self._has_own_engine |= call.traits.dialect is not None
+            if not (running.forward or running.recomputing or call.traits.dialect):
+                self.shield(self._compare_branches, call)
             return (region := self.open_region(call))
         finally:
             if region is None:
                 self._watch.resume()
+
+    def _compare_branches(self, call: Call) -> None:
+        if (
+            autograd.backward_id() < 0
+            and (caller := other_branch.Caller.find())
+            and caller.key not in self._branches
+        ):
+            self._branches.add(caller.key)
+            self._is_comparing = True
+            try:
+                finding = other_branch.compare(caller, call)
+            finally:
+                self._is_comparing = False
+            if finding is not None:
+                self._findings.report(finding)
+
+    @contained
+    def crashed(self, error: BaseException) -> Crash | None:
+        """The script has died of `error`. Report what explains that, or return what a second run would need."""
+        chain = [error]
+        while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+            chain.append(earlier)
+        keys = [getattr(link, _EXPLAINED_BY, "") for link in chain]
+        keys += [link.finding._key for link in chain if isinstance(link, RecomputationError)]
+        if full := next(filter(devices.is_out_of_memory, chain), None):
+            self.report.memory = account = out_of_memory.account_of(full)
+            account.growth_bytes = self._accounts.growth()
+            finding = out_of_memory.finding(full, account)
+        elif not any(keys):
+            finding = next(filter(None, map(changed_model.in_engine, chain)), None)
+        else:
+            finding = None
+        if finding is not None:
+            self._findings.report(finding)
+            keys.append(finding._key)
+        if isinstance(error, checkpointing.CheckpointError):  # torch's own check has failed after ours did.
+            keys += [finding._key for finding in self.report.errors if finding.gradients == "raises"]
+        if any(map(self._findings.lead_with, keys)):
+            return None
+        suspect = changed_model.suspect(error, self._latest, self.sites.count > 0)
+        return Crash(error_key(error), suspect and dataclasses.asdict(suspect), self._has_own_engine)
 
     def locates(self, site: Site) -> bool:
         """Later, experiments find the lines of a fault. Noting them in every call would cost more than comparing."""
@@ -166,7 +234,7 @@ class Diagnose(RegionPolicy):
         saved = region.recorder.tensors[:] if error is None and region.call.traits.forward_has_grad else []
         try:
             if finding := self.close_region(region, output, error):
-                self._findings.report(finding, unless_handled=True)
+                self._findings.report(finding, unless_handled=True, error=error)
             elif error is None and region.checked:
                 self.shield(self._accounts.end_forward, region, saved)
         finally:
@@ -180,9 +248,8 @@ class Diagnose(RegionPolicy):
         attempt, fault, error = self.examiner.examine(region, args)
         self.report.regions_checked += region.call.traits.forward_has_grad or bool(region.call.traits.dialect)
         if fault is not None:
-            self._findings.report(fault, unless_handled=devices.is_out_of_memory(error))
+            self._findings.report(fault, devices.is_out_of_memory(error), error)
         if attempt is not None and not region.in_forward:
-            self._recomputed = place_of(region), region_name(region)
             lab = partial(self.examiner.lab, region, args)
             self.shield(self._offer_all, self._accounts.recomputed(region, attempt, args, before, lab))
         if attempt is None and error is None and fault is not None:
@@ -196,7 +263,7 @@ class Diagnose(RegionPolicy):
         self.recomputations.count(region)
         attempt, fault, error = self.examiner.examine_slice(region, args, own)
         if fault is not None:
-            self._findings.report(fault)
+            self._findings.report(fault, error=error)
         return attempt or (Stop(error) if error is not None else None)
 
     @contained
@@ -267,17 +334,11 @@ class Diagnose(RegionPolicy):
     def _backward_raised(self, error: RuntimeError) -> None:
         """These errors come from the engine's own node, before or after the recomputation."""
         region = self._entered and self._entered()
-        if devices.is_out_of_memory(error):
-            if self._recomputed is not None and not self._findings.is_waiting:
-                where, name = self._recomputed
-                self._findings.report(
-                    ineffective.out_of_memory(name, where, None, error), unless_handled=True
-                )
-        elif self._latest and (finding := reentrant.refusal(self._latest, error, self._shares_graph)):
-            self._findings.report(finding)
+        if self._latest and (finding := reentrant.refusal(self._latest, error, self._shares_graph)):
+            self._findings.report(finding, error=error)
         elif region and checkpointing.is_input_overwritten(error) and region.note_refusal(error):
             lab = self.examiner.lab(region, region.call.args)
-            self._findings.report(mutated_argument.refused_input(lab, region.refused_inputs[0]))
+            self._findings.report(mutated_argument.refused_input(lab, region.refused_inputs[0]), error=error)
 
     @contextmanager
     def _around_backward(self, outputs: Sequence[Any], inputs: Sequence[Any] | None) -> Iterator[None]:
@@ -286,7 +347,7 @@ class Diagnose(RegionPolicy):
         is_outermost = autograd.backward_id() < 0 and not is_inner
         try:
             if is_outermost:
-                self._recomputed, self._watch.follows_libraries = None, False
+                self._watch.follows_libraries = False
                 self.shield(self._accounts.begin_backward, outputs)
             if inputs and self._latest and (finding := reentrant.bypassed(outputs, inputs)):
                 self._findings.report(finding)
@@ -294,7 +355,7 @@ class Diagnose(RegionPolicy):
             if is_outermost:
                 self._findings.handled()
                 self.shield(self._offer_all, self._accounts.end_backward())
-                self.report.sites = self._accounts.best
+                self.report.sites, self.report.memory = self._accounts.best, self._accounts.memory
         except RuntimeError as error:
             if not hasattr(error, "rematch_seen"):
                 error.rematch_seen = True  # type: ignore[attr-defined]

@@ -98,6 +98,10 @@ class Call(abc.ABC):
         """The lines that lead to the call. Call this only during the forward."""
         return frames.stack(within_region=False)
 
+    def has_kept_results(self) -> bool:
+        """Whether the forward of a call that `keeps_results` has kept any."""
+        return False
+
     @property
     def keeps_results(self) -> bool:
         return self.selection is not None and self.selection.keeps_results

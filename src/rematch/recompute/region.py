@@ -94,6 +94,7 @@ class Region:
     located = False  # the source line of each saved tensor is noted
     is_short = False  # it is still on `policies/short_path.py`
     reseeds_rnns = autocast_cache = False
+    in_forward_mode = False  # of automatic differentiation
     collectives: distributed.Counts = ()  # those issued before it
     input_prints: Sequence[Fingerprint | None] = ()
     input_attributes: detached.Attributes = (
@@ -151,6 +152,7 @@ class Region:
             distributed.collectives_issued(),
             threadstate.autocast_cache_in_use(),
         )
+        region.in_forward_mode = autograd.is_forward_mode_on()
         region._strides = _strides(call.args) if checked else ()
         if not has_grad:
             region.input_attributes = detached.attributes(call.args)
@@ -248,6 +250,9 @@ class Region:
             raise observation.fault
         if observation.is_complete:
             self.modules_run = self.site.modules_run = observation.modules
+            # A closure over a list of layers reaches them all. The region is named for the one that it runs.
+            if self.module_ref is not None and id(self.module_ref()) not in observation.modules:
+                self.module_ref = observation.first_called or self.module_ref
             if not observation.is_narrow:
                 reached = sum(map(len, self.state.modules))
                 is_wide = reached > max(bounds.MANY_MODULES, 4 * len(observation.modules))

@@ -21,6 +21,7 @@ class Cause(str, enum.Enum):
     """The released ids of findings. Each has a file in `diagnosis/causes/` and a section in the manual."""
 
     AMBIENT_MODE = "ambient-mode"
+    CHANGED_MODEL = "changed-model"
     COLLECTIVE_ORDER = "collective-order"
     COMPILE = "compile"
     DISPATCH_STATE = "dispatch-state"
@@ -32,6 +33,8 @@ class Cause(str, enum.Enum):
     MUTATED_ARGUMENT = "mutated-argument"
     MUTATED_SAVED_RESULT = "mutated-saved-result"
     NONDETERMINISTIC_OP = "nondeterministic-op"
+    OTHER_BRANCH = "other-branch"
+    OUT_OF_MEMORY = "out-of-memory"
     OUTER_VARIABLE = "outer-variable"
     PARAMETER_SWAP = "parameter-swap"
     RANDOMNESS = "randomness"
@@ -95,6 +98,7 @@ class Finding:
     _key: str = field(default="", repr=False)  # equal for findings with one cause
     _rows: list[Row] = field(default_factory=list, repr=False)
     _is_side_effect: bool = field(default=False, repr=False)  # the two values are of one pass, not of both
+    _ended_script: bool = field(default=False, repr=False)  # it explains the error that the script died of
     _leave_name: str = field(default="", repr=False)  # for a repeat that `run` undoes: what `--leave` takes
 
     def __post_init__(self) -> None:
@@ -130,7 +134,7 @@ def attach(error: E, finding: Finding) -> E:
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
-    """One finding per cause: errors first, causes before their effects, otherwise in the order given."""
+    """One finding per cause: a crash's first, then errors, causes before their effects, else in the order given."""
     kept: dict[str, Finding] = {}
     for new in findings:
         old = kept.get(new._key)
@@ -141,6 +145,7 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
                 old,
                 new,
                 key=lambda found: (
+                    found._ended_script,
                     found.severity == "error",
                     not found._is_side_effect,
                     found.confirmed,
@@ -149,7 +154,10 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
             )
             ranks = sorted({*old.ranks, *new.ranks})
             kept[new._key] = replace(best, ranks=ranks, occurrences=old.occurrences + new.occurrences)
-    return sorted(kept.values(), key=lambda found: (found.severity != "error", found.cause in _SYMPTOMS))
+    return sorted(
+        kept.values(),
+        key=lambda found: (not found._ended_script, found.severity != "error", found.cause in _SYMPTOMS),
+    )
 
 
 def remarks(finding: Finding) -> list[tuple[str, str]]:
@@ -172,7 +180,7 @@ def remarks(finding: Finding) -> list[tuple[str, str]]:
     helps = [finding.fix]
     if finding.severity == "error" and finding.repaired_by_run:
         helps.append("or leave the script as it is and start it with `rematch run`, which repairs this")
-    elif finding.severity == "error":
+    elif finding.severity == "error" and finding.cause != Cause.OUT_OF_MEMORY:
         notes.append("`rematch run` cannot repair this")
     return [("note", note) for note in notes] + [("help", advice) for advice in helps]
 

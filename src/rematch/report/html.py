@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from html import escape
 
 from rematch.report import text
+from rematch.report.account import MemoryAccount
 from rematch.report.finding import Finding, Location, Row, remarks
 from rematch.report.page import page
 from rematch.report.summary import Report, SiteSavings, summary_lines
@@ -25,6 +26,8 @@ pre span { display: block; padding: 0 .6rem; } pre i { color: var(--dim); font-s
 .passes th:first-child { width: 22%; } .differs td + td { color: var(--bad); } .first { font-weight: 600; }
 .sites td { overflow-wrap: anywhere; } .sites :is(td, th):nth-child(n + 3) { text-align: right; }
 .sites td:nth-child(n + 3) { white-space: nowrap; }
+.memory td { overflow-wrap: anywhere; } .memory td:nth-child(3) { text-align: right; white-space: nowrap; }
+.memory td:last-child { width: 40%; } .bar { background: var(--link); height: .8rem; min-width: 1px; }
 .passes i { color: var(--dim); font-family: system-ui, sans-serif; } .first b { color: var(--bad); }
 """
 
@@ -32,9 +35,23 @@ pre span { display: block; padding: 0 .6rem; } pre i { color: var(--dim); font-s
 def render(report: Report, ending: Sequence[str] = ()) -> str:
     summary = [*summary_lines(report), *(line.removeprefix("rematch: ") for line in ending)]
     head = "".join(f'<p class="dim">{_prose(line[:1].upper() + line[1:])}.</p>' for line in summary)
-    return page(
-        "rematch explain", head + "".join(map(_finding, report.findings)) + _sites(report.sites), _STYLE
-    )
+    sections = [*map(_finding, report.findings), _memory(report.memory), _sites(report.sites)]
+    return page("rematch explain", head + "".join(sections), _STYLE)
+
+
+def _memory(account: MemoryAccount | None) -> str:
+    if account is None or not account.holders:
+        return ""
+    rows, most = "", max(holder.bytes for holder in account.holders) or 1
+    for holder in account.holders:
+        where = "".join(f"{text.file_name(place.file)}:{place.line}" for place in holder.locations[:1])
+        bar = f'<div class="bar" style="width: {holder.bytes / most:.1%}"></div>'
+        cells = (_prose(str(holder)), escape(where), text.size(holder.bytes), bar)
+        rows += f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
+    when = "when memory ran out" if account.requested_bytes else "at the start of a backward pass"
+    peak = f"; its peak so far was {text.size(account.peak_bytes)}" * bool(account.peak_bytes)
+    title = f"What holds {text.size(account.total())} on {escape(account.device)} {when}{peak}"
+    return f'<section><h2>{title}</h2><table class="memory"><tbody>{rows}</tbody></table></section>\n'
 
 
 def _sites(sites: list[SiteSavings]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from rematch.report.account import Holder, MemoryAccount
 from rematch.report.finding import Cause, Finding, Location, Row, at, render_finding
 from rematch.report.text import count, duration, plain, size
 
@@ -45,6 +46,7 @@ class Report:
     steps: int = 0
     graphs_checked: int = 0
     sites: list[SiteSavings] = field(default_factory=list)
+    memory: MemoryAccount | None = None  # when memory ran out, or else at the start of a backward pass
 
     @property
     def errors(self) -> list[Finding]:
@@ -80,7 +82,16 @@ def coverage(report: Report) -> str:
 
 
 def summary_lines(report: Report) -> list[str]:
-    return [coverage(report), *([totals(report.sites)] if report.sites else [])]
+    if not report.sites:
+        return [coverage(report)]
+    seconds, dropped = (
+        sum(site.seconds for site in report.sites),
+        sum(site.dropped_bytes for site in report.sites),
+    )
+    spared = f"with {size(dropped)} to spare, `rematch run --memory auto` would save that {duration(seconds)}"
+    if report.memory is not None and report.memory.checkpointed_share:
+        spared = f"{report.memory.checkpointed_share:.0%} of the activations are checkpointed; {spared}"
+    return [coverage(report), totals(report.sites), spared]
 
 
 def render_report(report: Report, colour: bool = False) -> str:
@@ -88,11 +99,20 @@ def render_report(report: Report, colour: bool = False) -> str:
     return "\n\n".join([*(render_finding(finding, colour) for finding in report.findings), summary])
 
 
+def load_finding(data: dict[str, Any]) -> Finding:
+    places, rows = [Location(**place) for place in data["locations"]], [Row(**row) for row in data["_rows"]]
+    return Finding(**{**data, "locations": places, "_rows": rows})
+
+
 def load_report(data: dict[str, Any]) -> Report:
     """The inverse of `dataclasses.asdict`, for passing a report from a rank to the command."""
-    findings = [Finding(**found) for found in data["findings"]]
-    for finding, found in zip(findings, data["findings"], strict=True):
-        finding.locations = [Location(**place) for place in found["locations"]]
-        finding._rows = [Row(**row) for row in found["_rows"]]
-    sites = [SiteSavings(**site) for site in data["sites"]]
-    return Report(**{**data, "findings": findings, "sites": sites})
+    findings, sites = (
+        list(map(load_finding, data["findings"])),
+        [SiteSavings(**site) for site in data["sites"]],
+    )
+    if memory := data["memory"] and MemoryAccount(**data["memory"]):
+        memory.holders = [
+            Holder(**{**holder, "locations": [Location(**place) for place in holder["locations"]]})
+            for holder in data["memory"]["holders"]
+        ]
+    return Report(**{**data, "findings": findings, "sites": sites, "memory": memory})

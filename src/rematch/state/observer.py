@@ -49,6 +49,7 @@ class Observation:
         self.state, self.is_narrow = state, is_narrow
         self.modules: set[int] = set()
         self.contexts: dict[int, Any] = {}  # of autograd Functions
+        self.first_called: weakref.ref[nn.Module] | None = None
         self.is_complete = True
         self.fault: Exception | None = None
         self._codes: set[int] = set()
@@ -67,6 +68,8 @@ class Observation:
             first: Any = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
             if issubclass(type(first), nn.Module):
                 self._module(first, code)
+                if code is CALL_CODE and self.first_called is None:
+                    self.first_called = weakref.ref(first)
             elif issubclass(type(first), autograd.FunctionContext):
                 self.contexts[id(first)] = first
             if role is _Role.PROGRAM and id(code) not in self._codes:

@@ -41,6 +41,24 @@ def advise(suspect: Suspect, region: Region) -> Advice:
     )
 
 
+def forward_mode(lab: Lab, failed: Attempt) -> Explanation | None:
+    """Such a forward also saves tensors for the tangents, and torch hands the recomputation none."""
+    region = lab.region
+    if not region.in_forward_mode or region.expected is None or len(failed.saves) >= len(region.expected):
+        return None
+    finding = Evidence(lab, failed).finding(
+        Cause.AMBIENT_MODE,
+        "forward-mode AD",
+        f"the forward of `{region_name(region)}` runs under forward-mode AD, and its recomputation has no tangents",
+        "compute the tangent in a pass of its own under `torch.no_grad()`, or keep this call out of the checkpoint",
+        [(locate.enclosing(region.stack, "dual_level"), "forward-mode AD starts here")],
+        confirmed=True,
+        first_op=None,
+        notes=["confirmed: a dual level was open in the forward, which saved more than the recomputation"],
+    )
+    return Explanation(finding)
+
+
 def one_sided_context(lab: Lab, failed: Attempt) -> Explanation | None:
     selection = lab.region.call.selection
     if (

@@ -9,10 +9,11 @@ from typing import Any
 from torch import nn
 
 from rematch._torch.modules import children, class_name
+from rematch.diagnosis.causes.out_of_memory import note_recomputation
 from rematch.diagnosis.describe import locate
 from rematch.diagnosis.describe.evidence import first_line, place_of, region_name
 from rematch.diagnosis.describe.locate import CallPlace, Labelled
-from rematch.diagnosis.describe.naming import module_path, path_names, path_text
+from rematch.diagnosis.describe.naming import model_of, module_path, path_names, path_text
 from rematch.diagnosis.experiments import Lab
 from rematch.diagnosis.memory import Footprint
 from rematch.recompute.frames import Stack
@@ -21,6 +22,7 @@ from rematch.report.text import count, size
 from rematch.state.change import Path
 
 LEAK = "ineffective leak"
+SOME_TENSORS = 4  # A region that saves fewer cannot be split.
 _SPLIT = (
     "checkpoint a few of its layers at a time, as `checkpoint_sequential` does, not all of them in one call"
 )
@@ -146,10 +148,44 @@ def leaked(block: str, where: CallPlace, leak: int) -> Finding:
     )
 
 
-def out_of_memory(block: str, where: CallPlace, held: Footprint | None, error: BaseException) -> Finding:
-    proof = first_line(error)
-    if held is not None and held.tensors:
-        proof = f"it held {size(held.size)} in {count(held.tensors, 'activation')}, and then came {proof}"
+def keeps_nothing(block: str, where: CallPlace) -> Finding:
+    return _note(
+        f"the selective policy of {block}",
+        f"the selective policy keeps no result of `{block}`, so all of it is recomputed",
+        "have the policy name overloads, such as `aten.mm.default` and not `aten.mm`, of ops that the block runs",
+        [],
+        where,
+        "no call with a selective policy kept a result in this forward",
+        _key="ineffective selective",
+    )
+
+
+def few_blocks(missed: list[nn.Module], reached: int, where: CallPlace, kept: int, dropped: int) -> Finding:
+    return _note(
+        f"{module_path(missed[0])} and {count(len(missed) - 1, 'more block')}",
+        f"checkpointing reaches {reached} of {reached + len(missed)} blocks, and misses `{module_path(missed[0])}`",
+        "checkpoint the other blocks too, or let `rematch run --memory auto` do so where they need it",
+        [],
+        where,
+        f"it drops {size(dropped)} of activations, and {size(kept)} stay",
+        _key="ineffective few",
+    )
+
+
+def has_peers(module: nn.Module | None) -> bool:
+    own = set() if module is None else set(map(id, module.modules()))
+    others = () if module is None else model_of(module).modules()
+    return any(type(other) is type(module) and id(other) not in own for other in others)
+
+
+def out_of_memory(block: str, where: CallPlace, held: Footprint, error: BaseException) -> Finding | None:
+    """None unless the region could be split. What else holds memory is told if the script dies of `error`."""
+    note_recomputation(error, block, held.size)
+    if held.tensors < SOME_TENSORS or where.module is None or has_peers(where.module):
+        return None
+    proof = (
+        f"it held {size(held.size)} in {count(held.tensors, 'activation')}, and then came {first_line(error)}"
+    )
     return _note(
         f"memory in {block}",
         f"memory ran out in `{block}`, all of whose activations backward needs at once",

@@ -60,6 +60,7 @@ def of_change(evidence: Evidence, change: Change, doubts: Sequence[str] = ()) ->
 def without_state(lab: Lab, failed: Attempt) -> Explanation:
     """For a recomputation that no restorable state mends. The last of these admits to not knowing."""
     checks = (
+        ambient_mode.forward_mode,
         compile.other_graph,
         _selective,
         ambient_mode.one_sided_context,

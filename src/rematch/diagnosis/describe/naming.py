@@ -19,6 +19,7 @@ from rematch.recompute.saved import form_text
 from rematch.state.change import ATOMS, MISSING, Aspect, Path, Root
 from rematch.state.kinds.references import Detached, Unkept
 from rematch.state.kinds.streams import Position
+from rematch.state.search import bounds
 
 Named = tuple[weakref.ref[nn.Module], str, weakref.ref[nn.Module]]  # a module, its path, and its model
 _paths: dict[int, Named] = {}
@@ -61,9 +62,9 @@ def _tree(root: nn.Module) -> dict[int, Named]:
             text = f"{title}.{path}" if path[:1].isdigit() else path
             found[id(module)] = (weakref.ref(module), text, weakref.ref(root))
             for name, child in internals.children(module).items():
-                todo.append(
-                    (child, path if internals.is_wrapper_step(module, name) else f"{path}.{name}".lstrip("."))
-                )
+                is_engines = name == "module" and bounds.is_driver(type(module).__module__)
+                is_wrapped = is_engines or internals.is_wrapper_step(module, name)
+                todo.append((child, path if is_wrapped else f"{path}.{name}".lstrip(".")))
     return found
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rematch.budget.blocks import parts_of
+from rematch._torch.blocks import parts_of
 from rematch.planner.measure.step import ModuleRun, RecordedStep, Weight
 from rematch.planner.measure.writer import Packed, TapeWriter
 from rematch.planner.nested import tensors_in

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rematch.budget.blocks import find_blocks
+from rematch._torch.blocks import find_blocks
 from rematch.planner.answer import answer
 from rematch.planner.checkpointing import may_train_in_eval
 from rematch.planner.choose.preference import contenders
