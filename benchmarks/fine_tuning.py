@@ -28,7 +28,7 @@ from torch import nn
 import rematch
 from harness import machine, peak_bytes
 from plan_cases import llama, tokens
-from rematch.planner.sources import plan_source
+from rematch.planner.question.sources import plan_source
 
 KINDS = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},

@@ -15,14 +15,14 @@ from scipy.optimize import brentq
 
 from rematch._torch.blocks import find_blocks
 from rematch.planner.choose.search import BatchSearch, best_choices
-from rematch.planner.fitted import FIT
-from rematch.planner.hardware import from_table
-from rematch.planner.job import read_job
+from rematch.planner.machine.fitted import FIT
+from rematch.planner.machine.hardware import from_table
 from rematch.planner.measure.driver import StepDriver
 from rematch.planner.measure.optimizers import read_optimizer
 from rematch.planner.model.steps import batch_maker
-from rematch.planner.options import Checkpointing
 from rematch.planner.predict.prediction import Prediction
+from rematch.planner.question.job import read_job
+from rematch.planner.question.options import Checkpointing
 
 sys.path.append(str(Path(__file__).parent.parent / "pretrain"))
 from model import tiny_llama_1b

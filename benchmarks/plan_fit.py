@@ -1,4 +1,4 @@
-"""Fit the constants in rematch/planner/fitted.py to the runs of plan_gpus.py, and estimate their errors.
+"""Fit the constants in rematch/planner/machine/fitted.py to the runs of plan_gpus.py, and estimate their errors.
 
     python benchmarks/plan_fit.py
 
@@ -15,13 +15,13 @@ from scipy.optimize import least_squares
 from plan_gpus import RUNS, Run, summarize
 from rematch._torch.blocks import find_blocks
 from rematch.planner.choose.search import BatchSearch
-from rematch.planner.fitted import FIT, Fit
-from rematch.planner.hardware import from_table, overridden
-from rematch.planner.job import read_job
+from rematch.planner.machine.fitted import FIT, Fit
+from rematch.planner.machine.hardware import from_table, overridden
 from rematch.planner.measure.driver import StepDriver
 from rematch.planner.measure.optimizers import read_optimizer
 from rematch.planner.model.steps import batch_maker
 from rematch.planner.predict.prediction import Prediction
+from rematch.planner.question.job import read_job
 
 Errors = Callable[[Fit], float]
 RATIO_WEIGHT = 2  # a plan is chosen by ratios, from which the quirks of a cluster cancel

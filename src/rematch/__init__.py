@@ -17,7 +17,7 @@ if TYPE_CHECKING:
         explain,
         register_state,
     )
-    from rematch.planner.entry import plan
+    from rematch.planner.answer.entry import plan
     from rematch.planner.result import Plan, unpickle_plan
     from rematch.recompute.region import is_recomputing
     from rematch.report.finding import Finding, RecomputationError
@@ -49,7 +49,7 @@ _HOMES = {
     "RecomputationError": "report.finding",
     "Report": "report.summary",
     "is_recomputing": "recompute.region",
-    "plan": "planner.entry",
+    "plan": "planner.answer.entry",
     "unpickle_plan": "planner.result",
 }
 

@@ -12,7 +12,8 @@ from rematch.planner.display.text import size, speed_range
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    from rematch.planner import advice, answer
+    from rematch.planner.answer import advice
+    from rematch.planner.answer import flow as answer
 
     transformers = pytest.importorskip("transformers", minversion="5")
     pytest.importorskip("peft")
@@ -58,10 +59,13 @@ def test_every_hint_is_what_its_options_give(run, flags, expected):
             if plan.chosen.fits
             else "is still too much"
         )
+        least = min(plan.peak_bytes, *(point.peak_bytes for point in plan.stock))
+        if "none" in f"{flags} {named}".split() and "auto" not in named:
+            least = min(row.peak_bytes for row in plan.candidates)
         assert claim == (
             f"take sequences of {plan.setup.seq_len:,} tokens."
             if plan.setup.longest
-            else f"need {size(plan.peak_bytes)}, which {verdict}."
+            else f"need {size(least if plan.chosen.fits else plan.peak_bytes)}, which {verdict}."
         )
     number, unit = re.search(r"needs a device with ([\d,.]+) (\w+)", "\n".join(refusal.notes)).groups()
     assert run(f"{flags} --memory {number.replace(',', '')}{unit}").chosen.fits

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import random
 import re
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from torch import nn
 
 import rematch
 from rematch.planner import NothingFits
+from rematch.report.text import size
 
 X = torch.empty(1, 2048, 1024, device="meta")
 
@@ -22,13 +24,14 @@ def model(stack):
 
 
 def test_the_solver_matches_an_exhaustive_search(stack):
-    from rematch.planner import hardware, job
     from rematch.planner.choose import menus, search
+    from rematch.planner.machine import hardware
     from rematch.planner.measure.driver import StepDriver
     from rematch.planner.measure.optimizers import Update
     from rematch.planner.model import steps
-    from rematch.planner.options import Checkpointing
     from rematch.planner.predict.prediction import Prediction
+    from rematch.planner.question import job
+    from rematch.planner.question.options import Checkpointing
 
     model = nn.Sequential(*stack(depth=1), *stack(depth=2, dropout=0.1))
     device, setup = hardware.from_table("A40"), job.read_job(1, None, "32-true", True, None)
@@ -37,7 +40,7 @@ def test_the_solver_matches_an_exhaustive_search(stack):
     prediction = Prediction(driver.record(8, setup.dtypes), 8, setup, device, Update("none", 0, 0, 0.0))
 
     def outcome(choices):
-        return int(prediction.total(choices).max()), prediction.activations.cost(enumerate(choices))[0]
+        return int(prediction.total(choices).max()), prediction.candidate(choices, 0).recompute_seconds
 
     every = [outcome(each) for each in itertools.product(*menus.menus(prediction.activations, True))]
     peaks = sorted({peak for peak, _ in every})
@@ -46,6 +49,50 @@ def test_the_solver_matches_an_exhaustive_search(stack):
         peak, seconds = outcome(search.best_choices(prediction, Checkpointing.AUTO, limit + 4096))
         assert peak <= limit + 4096
         assert seconds <= 1.005 * min(cost for held, cost in every if held <= limit)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_plan_is_slower_than_a_stock_choice_or_than_one_with_less_memory(stack, squeezed, seed):
+    """Small batches on a fast card wait for the host, which keeping an op's result burdens."""
+    rng = random.Random(seed)
+    width, gpu = rng.choice([128, 512, 2048]), rng.choice(["H100", "A100", "L4"])
+    with torch.device("meta"):
+        model, batch = stack(width, rng.randint(3, 8), dropout=0.1), torch.empty(1, 4096 >> seed % 3, width)
+    shares = sorted(rng.random() for _ in range(4))
+    plans = [squeezed(model, batch, share, gpu=gpu, precision="bf16-mixed") for share in shares]
+    for plan in plans:
+        fitting = [point for point in plan.stock if point.peak_bytes <= plan.setup.limit_bytes]
+        assert plan.step_seconds <= min(point.step_seconds for point in fitting)
+    for smaller, larger in itertools.pairwise(plans):
+        assert larger.step_seconds <= 1.002 * smaller.step_seconds  # the solver's gap
+
+
+def test_the_answer_comes_first_and_a_float32_job_hears_of_faster_arithmetic(model):
+    text = str(rematch.plan(model, X, gpu="A100", micro_batch=8, precision="32-true"))
+    assert text.startswith("Use micro-batch 8.")
+    assert (
+        len(re.findall(r"(TF32|bfloat16).{0,80} would be \d+\.\d times as fast", " ".join(text.split()))) == 2
+    )
+
+
+def test_hints_show_their_margin_and_none_breaks_training(model):
+    options = {"gpu": "RTX3090", "micro_batch": 16, "precision": "16-mixed", "headroom": 0}
+    none, full = rematch.plan(model, X, **options).stock
+    with pytest.raises(NothingFits) as refusal:
+        rematch.plan(
+            model, X, memory=(none.peak_bytes + full.peak_bytes) // 2, checkpointing="none", **options
+        )
+    assert f"--checkpointing auto would need {size(full.peak_bytes)}, which fits" in str(refusal.value)
+    assert "--precision bf16-true" in str(refusal.value) and " 16-true" not in str(refusal.value)
+
+
+def test_when_nothing_fits_the_smallest_peak_is_the_smallest(model):
+    def least(**options):
+        with pytest.raises(NothingFits) as refusal:
+            rematch.plan(model, X[:, :64], gpu="A100", global_batch=4, memory="64MiB", **options)
+        return refusal.value.plan.peak_bytes
+
+    assert least() == min(least(micro_batch=size) for size in (1, 2, 4))
 
 
 def test_less_memory_never_recomputes_less(model, squeezed):

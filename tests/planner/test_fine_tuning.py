@@ -12,7 +12,7 @@ import rematch
 from plan_cases import gpt2, llama
 from processes import ROOT, python
 from rematch.planner import NothingFits
-from rematch.planner.sources import plan_source
+from rematch.planner.question.sources import plan_source
 
 transformers = pytest.importorskip("transformers", minversion="5")
 peft = pytest.importorskip("peft")
@@ -93,7 +93,7 @@ def test_dora_on_quantised_weights_holds_more_than_lora():
 
 def test_no_product_of_a_quantised_model_is_kept_by_its_number(squeezed):
     def kept(**options):
-        plan = squeezed(llama(), None, 0.6, seq_len=256, lora=4, **options)
+        plan = squeezed(llama(), None, 0.6, seq_len=256, lora=4, tflops=0.001, **options)
         return {
             name.partition(".")[0] for block in plan.blocks for each in block.recompute for name in each.keep
         }

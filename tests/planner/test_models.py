@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import rematch
 from plan_cases import llama, lora_llama
-from rematch.planner.sources import plan_source
+from rematch.planner.question.sources import plan_source
 
 X = torch.ones(1, 256, 64)
 JOB = {"gpu": "A100", "micro_batch": 2}
@@ -46,17 +46,18 @@ def test_a_vision_tower_gets_an_image_or_a_note(transformers, tmp_path, kind, te
     with pytest.raises(ValueError, match=f"takes {tokens} tokens"):
         plan(image_size=112, seq_len=4)
     text_alone, with_images = plan(image_size=0), plan(image_size=112)
-    assert "2 of the 4 blocks never ran" in text_alone.notes[0]
-    assert not any("never ran" in each for each in with_images.notes)
+    assert "2 of the 4 blocks never ran" in text_alone.doubts[0]
+    assert not any("never ran" in each for each in with_images.doubts)
     assert with_images.chosen.memory.optimizer > text_alone.chosen.memory.optimizer
 
 
 def test_blocks_and_weights_that_the_loss_leaves_out_are_named(stack):
     model = nn.ModuleDict({"used": stack(), "unused": stack(depth=3), "head": nn.Linear(64, 10)})
     plan = rematch.plan(model, X, loss=lambda model, x: model["used"](x).sum(), **JOB)
-    assert "3 of the 7 blocks never ran on the planned batch: unused.0 to 2." in plan.notes[0]
-    assert "650 trainable parameters, such as head.weight, got no gradient" in plan.notes[1]
-    assert rematch.plan(stack(), X, **JOB).notes == ()
+    assert "3 of the 7 blocks never ran on the planned batch: unused.0 to 2." in plan.doubts[0]
+    assert "650 trainable parameters, such as head.weight, got no gradient" in plan.doubts[1]
+    assert "The peak could be higher. 3 of the 7" in " ".join(str(plan).partition("\n\n")[0].split())
+    assert rematch.plan(stack(), X, **JOB).doubts == ()
 
 
 @pytest.mark.parametrize("untied", [False, True])
@@ -158,7 +159,7 @@ def test_kept_results_have_the_users_names(transformers, squeezed, build, expect
     for share in 0.15, 0.4, 0.7:
         for region in (
             each
-            for block in squeezed(model, None, share, seq_len=256, precision="bf16-true").blocks
+            for block in squeezed(model, None, share, seq_len=256, precision="bf16-true", tflops=0.01).blocks
             for each in block.recompute
         ):
             assert len(set(region.keep_names)) == len(region.keep)
@@ -168,7 +169,11 @@ def test_kept_results_have_the_users_names(transformers, squeezed, build, expect
 
 
 def test_a_kept_result_is_the_one_of_that_name(stack, squeezed):
-    regions = [each for block in squeezed(stack(dropout=0.1), X, 0.6).blocks for each in block.recompute]
+    regions = [
+        each
+        for block in squeezed(stack(dropout=0.1), X, 0.6, tflops=0.001).blocks
+        for each in block.recompute
+    ]
     assert {pair for each in regions for pair in zip(each.keep, each.keep_names, strict=True)} >= {
         ("mm.0", "mlp.0")
     }

@@ -4,10 +4,10 @@ import torch
 
 
 def test_a_plain_loop_is_recorded_as_the_planners_own_step_is(stack):
-    from rematch.planner.job import read_job
     from rematch.planner.measure.driver import StepDriver
     from rematch.planner.measure.fakes import Fakes
     from rematch.planner.measure.recorder import StepRecorder
+    from rematch.planner.question.job import read_job
 
     model, x = stack(), torch.ones(4, 16, 64)
     blocks, dtypes = dict(model.named_children()), read_job(1, None, "32-true", True, None).dtypes

@@ -190,6 +190,112 @@ def test_the_plan_replaces_checkpoints_of_blocks_and_no_others(folder):
     assert "it has no module `blocks.2`" in text and "<step>" not in text
 
 
+ON_A_CARD = """
+    device = sys.argv[1]
+    if device == "cuda":
+        assert torch.cuda.is_available() and torch.cuda.is_bf16_supported()
+        torch.cuda.set_device(0)
+        card = torch.cuda.get_device_properties(0)
+        assert (card.name, card.total_memory, card.major) == ("L4", 45 << 29, 8)
+        torch.distributed.init_process_group("nccl", f"file://{os.getcwd()}/store", rank=0, world_size=1)
+        torch.distributed.barrier(device_ids=[0])
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            ids = ids.pin_memory().to("cuda:0", non_blocking=True)
+        torch.cuda.current_stream().wait_stream(stream)
+    data = torch.rand(1 << 22, device=device, generator=torch.Generator(device))
+    model = Model(run=lambda block, x: block(x + torch.zeros(64, device=device))).to(device)
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.amp.GradScaler(device)
+    for (batch,) in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(ids.repeat(3, 1)), 4, pin_memory=True):
+        with torch.autocast(device, torch.float16):
+            loss = loss_of(model(batch), batch)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+"""
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_a_script_for_cuda_sees_the_card_and_what_it_puts_there_counts(folder):
+    write(ON_A_CARD)
+    assert python("train.py", "cuda").returncode != 0
+    peaks = [
+        plan("--gpu", "L4", "train.py", device)[1]["stock"][-1]["peak_bytes"] for device in ("cuda", "cpu")
+    ]
+    assert peaks[0] - peaks[1] == pytest.approx(4 << 22, rel=0.001)
+
+
+PARTS = """
+    class Config(dict):
+        __getattr__ = dict.__getitem__
+    class Optimizers(torch.optim.Optimizer):
+        def __init__(self, parts, kind):
+            self.each = [kind(part.parameters()) for part in parts]
+            super().__init__([weight for part in parts for weight in part.parameters()], {})
+        def step(self):
+            for optimizer in self.each:
+                optimizer.step()
+    body, head = Model(run=lambda block, x: block(x) * body.config.gain), nn.Linear(100, 3000)
+    body.config, optimizer = Config(gain=2), Optimizers([body, head], torch.optim.AdamW)
+    def loader(lengths):
+        pad = lambda rows: nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        return torch.utils.data.DataLoader([torch.ones(n, dtype=torch.long) for n in lengths], 4, collate_fn=pad)
+    with torch.no_grad():
+        for batch in loader([8] * 8):
+            body(batch)
+    for step, batch in enumerate(loader([20, 30, 25, 20] * 3 + [500, 20, 20, 20] * 2)):
+        hidden = body(batch)
+        pieces = [piece.detach().requires_grad_() for piece in hidden.split(128, 1)]
+        for piece, labels in zip(pieces, batch.split(128, 1)):
+            loss_of(head(piece), labels).backward()
+        hidden.backward(torch.cat([piece.grad for piece in pieces], 1))
+        del hidden, pieces, piece
+        if step % 2 == 0:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+"""
+
+
+def test_a_loop_of_several_parts_with_a_loss_in_pieces(folder, monkeypatch):
+    write(PARTS)
+    text, made = plan("--gpu", "cpu", "--micro-batch", "4", "--checkpointing", "full", "train.py")
+    assert (
+        "accumulated 2 times; 500 tokens a sample, the longest of its 20" in text
+        and "zeroed in place" in text
+    )
+    assert [block["name"] for block in made["blocks"]] == [f"Model_1.blocks.{at}" for at in range(3)]
+    monkeypatch.setenv("PRECISION", "32")
+    measure = plan_scripts.__file__, "--measure", "train.py"
+    assert "checkpoints 3 of 3 blocks" in rematch("run", "--plan", "plan.json", *measure)
+    measured = int((folder / "peak.txt").read_text())
+    assert measured <= made["candidates"][0]["peak_bytes"] <= 1.1 * measured
+
+
+def test_flex_attention_is_planned_as_fused_attention(folder):
+    write("""
+        from torch.nn.attention.flex_attention import flex_attention
+        attend = torch.compile(flex_attention)
+        model = Model(run=lambda block, x: block(attend(*[x[:, None]] * 3)[:, 0]))
+        batch = ids.repeat(1, 128)
+        loss_of(model(batch), batch).backward()
+    """)
+    scores = 4 * 4096**2 * 4
+    assert plan("--micro-batch", "4", "train.py")[1]["candidates"][0]["peak_bytes"] < scores
+
+
+def test_check_fails_once_the_script_has_outgrown_its_plan(folder):
+    write("""
+        model, batch = Model(int(sys.argv[1])), ids.repeat(int(sys.argv[2]), 1)
+        optimizer = torch.optim.AdamW(model.parameters())
+        loss_of(model(batch), batch).backward()
+        optimizer.step()
+    """)
+    plan("--memory", "32MiB", "train.py", "3", "4")
+    assert "The script fits plan.json" in rematch("plan", "--check", "plan.json", "train.py", "3", "4")
+    assert "no longer fits" in rematch("plan", "--check", "plan.json", "train.py", "3", "64", status=1)
+    assert "no longer applies" in rematch("plan", "--check", "plan.json", "train.py", "2", "4", status=1)
+
+
 def test_ranks_under_fsdp(folder):
     write("""
         from torch.distributed import fsdp
@@ -213,17 +319,17 @@ def test_ranks_under_fsdp(folder):
         2,
         8,
     )
-    assert "3 of 3 blocks checkpointed" in text and "<step>" not in text
+    assert "3 of 3 blocks checkpointed" in text
     assert rematch("run", "--plan", "plan.json", *torchrun(2), "train.py").count("<block>") == 2 * 3
 
 
 @pytest.mark.parametrize(
     ("last_line", "expected"),
     [
-        ("Model().cuda()", "this needs CUDA, and there is none here"),
+        ("torch.zeros(1).type(torch.cuda.FloatTensor)", "this needs CUDA, and there is none here"),
         (
             "import torch.distributed.tensor.parallel as tp; tp.parallelize_module(Model())",
-            "cannot be planned",
+            "`rematch run --memory auto` needs no plan",
         ),
     ],
 )

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import rematch
-from rematch.planner.cards import CARDS
+from rematch.planner.machine.cards import CARDS
 
 
 def on_meta(build, *args, **options):
@@ -70,6 +70,21 @@ def test_each_card_has_its_attention_kernels(gpu, width, fused):
     x = torch.empty(1, 8192, 64, device="meta")
     plan = rematch.plan(Attention(64, 4 * width), x, gpu=gpu, precision="16-true", micro_batch=1)
     assert (plan.peak_bytes < 4 * 8192**2 * 2) == fused
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch prefers cuDNN's attention from 2.9 on")
+@pytest.mark.parametrize(("gpu", "fused"), [("A100", False), ("H100", True)])
+def test_a_mask_with_grouped_keys_has_a_fused_kernel_on_an_h100(gpu, fused):
+    def loss(model, x):
+        heads, mask = (
+            model(x).unflatten(-1, (4, -1)).transpose(1, 2),
+            torch.ones(4096, 4096, dtype=torch.bool),
+        )
+        return F.scaled_dot_product_attention(heads, heads[:, :2], heads[:, :2], mask, enable_gqa=True).sum()
+
+    x = torch.empty(1, 4096, 64, device="meta")
+    plan = rematch.plan(nn.Linear(64, 256), x, loss=loss, gpu=gpu, precision="bf16-true", micro_batch=1)
+    assert (plan.peak_bytes < 8 * 4096**2 * 2) == fused
 
 
 @pytest.mark.parametrize(

@@ -61,14 +61,14 @@ class Loaded(NamedTuple):
     size: int | None  # samples in a batch, where the loader knows
 
 
-def watch_loaders(undo: ExitStack, on_batch: Callable[[Loaded], None]) -> None:
+def watch_loaders(undo: ExitStack, on_batch: Callable[[Loaded], Any]) -> None:
+    """The script gets the batch that `on_batch` returns."""
     stock = _BaseDataLoaderIter.__next__
 
     def __next__(self: Any) -> Any:
         batch = stock(self)
         size = getattr(self._index_sampler, "batch_size", None)
-        on_batch(Loaded(batch, self._dataset, self._collate_fn, size))
-        return batch
+        return on_batch(Loaded(batch, self._dataset, self._collate_fn, size))
 
     replace(undo, _BaseDataLoaderIter, "__next__", __next__)
 

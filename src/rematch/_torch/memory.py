@@ -69,10 +69,8 @@ def capacity(device: torch.device) -> tuple[int, int]:
             total = min(total, int(Path(limit).read_text()))
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     free //= ranks
-    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:  # as `ulimit -v` sets
-        free = min(
-            free, limit - int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        )
+    if (most := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:  # as `ulimit -v` sets
+        free = min(free, most - int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize())
     return total // ranks, min(total // ranks, free + usage(device).now)
 
 

@@ -47,6 +47,10 @@ def efficient_attention(*args: Any) -> Tensor:
     return _aten._scaled_dot_product_efficient_attention(*args)[0]
 
 
+def cudnn_attention(*args: Any) -> Tensor:
+    return _aten._scaled_dot_product_cudnn_attention(*args)[0]
+
+
 def math_attention(*args: Any, **kwargs: Any) -> Tensor:
     return _aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
 

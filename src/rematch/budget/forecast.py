@@ -33,7 +33,7 @@ class CallOutcome(NamedTuple):
     def peak_without_keeping(self, now: Moment) -> float:
         """A bound for a pass that is at `now`. Each byte that it keeps comes on top."""
         then, ratio = self.moment, now.size / self.moment.size
-        working = max(self.peak - then.resident - then.activations - self.kept, 0)
+        working: float = max(self.peak - then.resident - then.activations - self.kept, 0)
         if ratio > 1:  # Attention's scores may grow with the square of the length.
             working = working * ratio**2
         elif working > self.fixed:

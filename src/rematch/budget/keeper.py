@@ -83,7 +83,7 @@ class Keeper(Budget):
         self._agreements: dict[tuple[str, ...], Agreement] = {}
         self._models: Any = WeakIdKeyDictionary()
         self._largest_weight = self._last_bytes = 0
-        self._latest: weakref.ref[KeptCall] | None = None
+        self._latest: Callable[[], KeptCall | None] = lambda: None
         # By class and grad mode, the models called between a checkpointed forward and its backward: in this pass,
         # and in every pass so far. The measured peaks include only the latter.
         self._calls: Any = Counter()
@@ -140,7 +140,7 @@ class Keeper(Budget):
                 known = self._sites[site] = SiteBudget()
             if not (known.is_tried or region.checked):
                 site.check_next_calls("`--memory` must see whether its saved tensors last", 1)
-            if (latest := self._latest and self._latest()) is not None:
+            if (latest := self._latest()) is not None:
                 self._last_bytes = latest.bytes
             if not room.is_in_pass:
                 self._begin_pass()
@@ -186,7 +186,7 @@ class Keeper(Budget):
             )
             self.added.find(model)
         key = self._running = type(model), torch.is_grad_enabled()
-        if (latest := self._latest and self._latest()) is None or not latest.room.is_in_pass:
+        if (latest := self._latest()) is None or not latest.room.is_in_pass:
             if key not in self._with_regions:  # A pipeline starts a forward while earlier ones wait.
                 self._evict_all()
             return
@@ -197,7 +197,7 @@ class Keeper(Budget):
             self._evict_all()
 
     def _begin_pass(self) -> None:
-        if self._latest is not None:
+        if self._with_regions:
             self._usual = self._calls if self._usual is None else self._usual & self._calls
         self._calls = Counter()
 

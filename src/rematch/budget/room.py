@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from rematch._torch import autograd, devices, memory
-from rematch.budget.forecast import Forecast, Moment, CallOutcome
+from rematch.budget.forecast import CallOutcome, Forecast, Moment
 from rematch.report.text import size
 
 _USED = 0.99  # of the budget

@@ -2,15 +2,17 @@
 
 import argparse
 import gc
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
 from rematch.cli import plan_script
 from rematch.cli.launch import UsageError
-from rematch.planner.cards import CARDS
-from rematch.planner.checks import check_options
+from rematch.planner.machine.cards import CARDS, table_name
+from rematch.planner.question.checks import check_options
 from rematch.report.files import check_writable, write_text
+from rematch.report.text import size
 
 _PLAN_OPTIONS = (
     *("seq_len", "global_batch", "micro_batch", "precision", "optimizer", "checkpointing", "blocks"),
@@ -121,6 +123,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="save the plan, for `rematch run --plan` or rematch.Plan.load",
     )
+    output(
+        "--check", type=Path, metavar="FILE", help="exit with 1 if the script no longer fits this saved plan"
+    )
     output("--html", type=Path, metavar="FILE", help="save a page that plots memory against speed")
 
 
@@ -175,6 +180,12 @@ def _plan(args: argparse.Namespace, script: list[str]) -> int:
         raise ValueError("--json and --html name the same file")
     options = {name: getattr(args, name) for name in _PLAN_OPTIONS if getattr(args, name) is not None}
     check_options(options)
+    if args.check:
+        if args.model or args.json or args.html:
+            raise ValueError(
+                "--check takes a script and writes nothing: leave out --model, --json and --html"
+            )
+        return _check(args.check, script, options)
 
     answer = (
         plan_script.follow(script, options) if script else _from_model(args.model, options, bool(args.html))
@@ -186,10 +197,29 @@ def _plan(args: argparse.Namespace, script: list[str]) -> int:
     return 0 if answer["fits"] else 1
 
 
+def _check(file: Path, script: list[str], options: dict[str, Any]) -> int:
+    """The machine is the plan's, unless options say otherwise. The job is the script's as it is today."""
+    from rematch.planner.result import Plan
+
+    setup = (plan := Plan.load(file)).setup
+    gpu = table_name(setup.device) or ("cpu" if setup.device == "CPU" else "cuda")
+    machine = {"gpu": gpu, "devices": setup.devices, "memory": setup.memory_bytes, "headroom": setup.headroom}
+    machine |= {"strategy": setup.strategy, "offload": setup.offload} if setup.offload else {}
+    answer = plan_script.follow(script, machine | options | {"check": os.path.abspath(file)})
+    if "peak" in answer:
+        answer["text"] = (
+            f"The script {'fits' if answer['fits'] else 'no longer fits'} {file}: at its micro-batch of "
+            f"{answer['micro_batch']} it needs {size(answer['peak'])}. The plan predicted {size(plan.peak_bytes)} "
+            f"at {plan.micro_batch}, for a budget of {size(setup.limit_bytes)}."
+        )
+    print(f"\n{answer['text']}")
+    return 0 if answer["fits"] else 1
+
+
 def _from_model(source: str, options: dict[str, Any], wants_page: bool) -> dict[str, Any]:
     from rematch.planner import NothingFits
     from rematch.planner.display.html import render
-    from rematch.planner.sources import plan_source
+    from rematch.planner.question.sources import plan_source
 
     try:
         plan = plan_source(source, options)

@@ -10,7 +10,8 @@ from rematch.cli import launch, sandboxed
 def follow(words: list[str], options: dict[str, Any]) -> dict[str, Any]:
     """The plan as `text`, `json` and `html`, and whether it `fits`. Raises `ValueError` if there is none."""
     command = launch.command_line(words)
-    name = next((word for word in words if word.endswith(".py")), words[-1] if words[0] == "-m" else words[0])
+    name = next((word for word in words if word.endswith(".py")), words[0])
+    name = words[words.index("-m") + 1] if not name.endswith(".py") and "-m" in words[:-1] else name
     session = launch.new_session("plan", options={**options, "name": name})
     answer = sandboxed.run(session, command)
     if "status" in answer:

@@ -206,7 +206,7 @@ class Census:
                 holder.locations = holder.locations or _lines_in(part)
 
     def _parts(self) -> dict[Any, _Part]:
-        found = {}
+        found: dict[Any, _Part] = {}
         for root in self.roots:
             for path, module in plain_modules(root):
                 part = _Part(path or modules.class_name(module), None, "")
@@ -245,7 +245,7 @@ class Census:
             account.allocated_bytes, account.peak_bytes = usage.now, usage.peak
             account.cached_bytes, account.foreign_bytes = usage.stranded, total - available
         account.has_cross_entropy = self.has_cross_entropy
-        running = [frame.f_locals.get("self") for frame in self.stack]
+        running: list[Any] = [frame.f_locals.get("self") for frame in self.stack]
         models = [owner for owner in running if issubclass(type(owner), nn.Module)]
         account.is_evaluating = bool(models) and not any(module.training for module in models)
         account.is_in_optimizer = any(issubclass(type(owner), torch.optim.Optimizer) for owner in running)

@@ -59,9 +59,8 @@ def install(undo: ExitStack, current: Current) -> None:
             converted.append(region)
         if region is None:
             return None
-        return _Listener(
-            policy, region, call, policy.budget and policy.shield(policy.budget.hold, region, frame, args)
-        )
+        holding = None if policy.budget is None else policy.shield(policy.budget.hold, region, frame, args)
+        return _Listener(policy, region, call, holding)
 
     checkpointing.intercept_frames(undo, on_frame)
 

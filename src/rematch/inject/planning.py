@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import gc
 import importlib
+import multiprocessing.util
 import os
+import queue
 import sys
 import threading
 import traceback
@@ -16,9 +19,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from rematch._support import processes
 from rematch._support.origin import last_user_line
-from rematch._support.patching import after_import
+from rematch._support.patching import after_import, replace
 from rematch._support.session import ANSWER, FAILURE, TORCH_IMPORTED, Session, launched_as
-from rematch.planner.options import Unplannable
+from rematch.planner.machine.cards import table_name
+from rematch.planner.question.options import OtherModel, Unplannable
 from rematch.sandbox.inside import enter_sandbox
 
 if TYPE_CHECKING:
@@ -40,6 +44,9 @@ class Planning:
         self.session, self.forever, self.undo = session, forever, ExitStack()
         self.options = dict(session.options or {})
         self.name = self.options.pop("name")
+        self._fallback: Callable[[], ScriptJob] | None = None
+        self._jobs = queue.SimpleQueue[Callable[[], "ScriptJob"]]()
+        self._planner: threading.Thread | None = None
 
     def start(self) -> None:
         gc.set_threshold(200_000)  # Imports and traces make millions of objects, and next to no garbage.
@@ -50,6 +57,7 @@ class Planning:
         stock = sys.excepthook
 
         def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+            self._fall_back(f"{last_user_line(traceback.extract_tb(trace))}{kind.__name__}: {error}")
             stock(kind, error, trace)
             self.session.leave(FAILURE, {"error": self._failure(error)})
 
@@ -59,7 +67,7 @@ class Planning:
         """Once torch is imported."""
         import torch
 
-        from rematch.planner.entry import check_requirements
+        from rematch.planner.answer.entry import check_requirements
 
         session.claim(TORCH_IMPORTED)
         try:
@@ -70,37 +78,86 @@ class Planning:
         from rematch.planner.script.reading import Seen
 
         gpu = self.options.get("gpu", "cuda" if torch.cuda.is_available() else "cpu")
-        self.seen = Seen(gpu.strip().lower() != "cpu", session.folder, devices=(launched_as() or (0, 1))[1])
-        self.followers = follow(self.undo, self.forever, self.seen, self)
+        shows_card = table_name(gpu) is not None and not torch.cuda.is_available()
+        self.seen = Seen(
+            gpu.strip().lower() != "cpu", session.folder, shows_card, (launched_as() or (0, 1))[1]
+        )
+        self.followers = follow(self.undo, self.forever, self.seen, self, gpu)
 
     def _follow_library(self, name: str) -> None:
         importlib.import_module("torch")
         self.followers[name]()
 
-    def plan(self, read: Callable[[], ScriptJob]) -> NoReturn:
+    def _start_planner(self) -> None:
+        """A thread of its own is outside the script's autocast, grad mode and modes. None can start at exit."""
         from rematch.planner.script.ranks import PLANNING
 
+        if self._planner is None:
+            self._planner = threading.Thread(
+                target=lambda: self._plan(self._jobs.get()), name=PLANNING, daemon=True
+            )
+            self._planner.start()
+
+    def settle_for(self, read: Callable[[], ScriptJob]) -> None:
+        stock_exit = os._exit
+
+        def leave(status: int) -> None:
+            self._fall_back()
+            stock_exit(status)
+
+        self._fallback = read
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_fallback", None))  # a loader's worker
+        replace(self.forever, os, "_exit", leave)
+        self._start_planner()
+        atexit.register(self._fall_back)
+        multiprocessing.util.Finalize(
+            None, self._fall_back, exitpriority=100
+        )  # A forked worker skips `atexit`.
+
+    def _fall_back(self, failure: str = "") -> None:
+        if self._fallback is not None:
+            if failure:
+                words = " ".join(failure.split())[:200]
+                self.seen.assume(
+                    f"All that matters came before the script failed, on made-up values ({words})."
+                )
+            self.plan(self._fallback)
+
+    def plan(self, read: Callable[[], ScriptJob]) -> NoReturn:
         processes.ignore_signals()
+        self._fallback = None
         if self.session.claim("planning"):
             self.undo.close()
-            # A new thread is outside the script's autocast, grad mode and default device.
-            thread = threading.Thread(target=self._plan, args=(read,), name=PLANNING, daemon=True)
-            thread.start()
+            self._start_planner()
+            self._jobs.put(read)
         self._wait()
 
     def refuse(self, reason: Exception | str) -> NoReturn:
+        self._fall_back(str(reason))
         processes.ignore_signals()
         self.session.leave(ANSWER, {"error": f"{last_user_line(traceback.extract_stack())}{reason}"})
         self._wait()
 
     def _plan(self, read: Callable[[], ScriptJob]) -> None:
+        answer: dict[str, Any]
         try:
             from rematch.planner.display.html import render
+            from rematch.planner.result import Plan
             from rematch.planner.script.planning import plan_script
 
-            plan = plan_script(read(), self.seen, self.options, self.name)
-            answer: dict[str, Any] = {"text": str(plan), "json": plan.to_json(), "html": render(plan)}
-            answer["fits"] = plan.chosen.fits
+            saved = Plan.load(file) if (file := self.options.pop("check", None)) else None
+            found = plan_script(read(), self.seen, self.options, self.name, saved)
+            if isinstance(found, Plan):
+                answer = {
+                    "text": str(found),
+                    "json": found.to_json(),
+                    "html": render(found),
+                    "fits": found.chosen.fits,
+                }
+            else:
+                answer = {"peak": found.peak_bytes, "micro_batch": found.micro_batch, "fits": found.fits}
+        except OtherModel as error:
+            answer = {"text": f"The plan no longer applies: {error}.", "fits": False}
         except BaseException as error:
             answer = {"error": _planning_failure(error)}
         processes.flush_files()
@@ -117,11 +174,9 @@ class Planning:
         words = words.strip().partition("\n")[0]
         torch = sys.modules.get("torch")
         if torch and any(name in words for name in _WITHOUT_A_GPU) and not torch.cuda.is_available():
-            return (
-                f"{where}this needs CUDA, and there is none here ({words}).\nLet the script choose, as in "
-                'device = "cuda" if torch.cuda.is_available() else "cpu", with the backend "gloo" on a CPU; or '
-                f"plan on a machine with a GPU; or {_FACTORY}"
-            )
+            cure = "plan on a machine with a GPU" if self.seen.shows_card else "name a card, as in --gpu A100"
+            where += f"this needs CUDA, and there is none here ({words})"
+            return f"{where}.\nTo plan all the same, {cure}, or {_FACTORY}"
         return (
             f"{where}the script failed before its first training step ({words}).\nIf it runs without rematch, it may "
             f"need its model's weights or results, which planning leaves out: {_FACTORY}"

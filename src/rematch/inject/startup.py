@@ -91,13 +91,15 @@ def _run(session: Session) -> None:
                 print(f"rematch: warning: `--leave {name}` named no repeated write", file=sys.stderr)
 
     def excepthook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        if devices.is_out_of_memory(error):
-            with suppress(Exception):  # The script's own error must be printed whatever happens here.
-                from rematch.diagnosis.causes import out_of_memory
+        with suppress(Exception):  # The script's own error must be printed whatever happens here.
+            from rematch.diagnosis.causes import changed_model, out_of_memory
 
+            if devices.is_out_of_memory(error):
                 account = out_of_memory.account_of(error)
                 account.has_budget = bool(session.memory)
                 attach(error, out_of_memory.finding(error, account, is_short=True))
+            elif finding := changed_model.in_engine(error):
+                attach(error, finding)
         stock_hook(kind, error, trace)
 
     stock_hook, sys.excepthook = sys.excepthook, excepthook

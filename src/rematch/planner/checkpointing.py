@@ -20,7 +20,7 @@ from rematch._torch.compiler import is_compiling
 from rematch._torch.planning_ops import Operator
 from rematch._torch.wrappers import plain_modules
 from rematch.planner.guard import GuardMethod, PlanGuard, PlanPart, Wrap, _BlockCheck, _Train, remove_guards
-from rematch.planner.ops import draws_random_numbers, family_of
+from rematch.planner.measure.ops import draws_random_numbers, family_of
 from rematch.planner.records import Block, PlanRecord, RecomputedModule
 
 _TRAINS_IN_EVAL = "_rematch_trains_in_eval"

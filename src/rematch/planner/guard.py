@@ -17,9 +17,9 @@ from rematch._torch.autograd import backward_id
 from rematch._torch.compiler import is_compiling
 from rematch._torch.following import drop_pre_hooks, pre_hooks
 from rematch._torch.wrappers import plain_modules, unwrap
-from rematch.planner.file import write_plan
+from rematch.planner.display.file import write_plan
+from rematch.planner.measure.nested import tensors_in
 from rematch.planner.model.identity import attention_kind
-from rematch.planner.nested import tensors_in
 from rematch.planner.records import PlanRecord
 
 _SWITCH = "_set_gradient_checkpointing"  # through which transformers and diffusers turn theirs on

@@ -142,6 +142,7 @@ class PlanRecord:
     candidates: tuple[Candidate, ...]
     stock: tuple[Point, ...] = ()
     notes: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()  # guesses on which the peak rests, and which could make it too low
 
     @property
     def chosen(self) -> Candidate:

@@ -10,7 +10,7 @@ from torch import nn
 
 from rematch.planner.checkpointing import make_part, put_into
 from rematch.planner.display import text as plan_text
-from rematch.planner.file import read_plan, write_plan
+from rematch.planner.display.file import read_plan, write_plan
 from rematch.planner.model import identity
 from rematch.planner.records import PlanRecord
 from rematch.report.files import write_text

@@ -201,14 +201,13 @@ class Diagnose(RegionPolicy):
             chain.append(earlier)
         keys = [getattr(link, _EXPLAINED_BY, "") for link in chain]
         keys += [link.finding._key for link in chain if isinstance(link, RecomputationError)]
+        finding = None
         if full := next(filter(devices.is_out_of_memory, chain), None):
             self.report.memory = account = out_of_memory.account_of(full)
             account.growth_bytes = self._accounts.growth()
             finding = out_of_memory.finding(full, account)
         elif not any(keys):
             finding = next(filter(None, map(changed_model.in_engine, chain)), None)
-        else:
-            finding = None
         if finding is not None:
             self._findings.report(finding)
             keys.append(finding._key)
@@ -217,7 +216,7 @@ class Diagnose(RegionPolicy):
         if any(map(self._findings.lead_with, keys)):
             return None
         suspect = changed_model.suspect(error, self._latest, self.sites.count > 0)
-        return Crash(error_key(error), suspect and dataclasses.asdict(suspect), self._has_own_engine)
+        return Crash(error_key(error), dataclasses.asdict(suspect) if suspect else None, self._has_own_engine)
 
     def locates(self, site: Site) -> bool:
         """Later, experiments find the lines of a fault. Noting them in every call would cost more than comparing."""

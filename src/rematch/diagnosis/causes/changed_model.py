@@ -21,7 +21,7 @@ from rematch.diagnosis.describe.evidence import first_line
 from rematch.engines import candidates
 from rematch.recompute import frames
 from rematch.recompute.frames import Line, Stack
-from rematch.report.finding import Cause, Finding
+from rematch.report.finding import Cause, Finding, RecomputationError
 from rematch.state.search.code import by_line
 
 _TORCHS = "`torch.utils.checkpoint.checkpoint(..., use_reentrant=False)`"
@@ -53,6 +53,8 @@ _OTHER_REFUSAL = "raises in its own code", f"check what it is given, or use {_TO
 
 def in_engine(error: BaseException) -> Finding | None:
     """For an error whose last frame outside torch, or whose last frame of all, is an engine's."""
+    if isinstance(error, RecomputationError) or not isinstance(error, Exception):
+        return None
     steps = list(traceback.walk_tb(error.__traceback__))[::-1]
     known = next((refusal for words, refusal in _REFUSALS.items() if words in str(error)), None)
     for frame, number in steps:

@@ -152,7 +152,9 @@ def _runner(caller: Caller) -> Callable[[bool], _Pass | None] | None:
                 skip_checkpoints(stack, count)
                 stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
                 torch.set_autocast_cache_enabled(False)
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None))
+                stack.enter_context(
+                    torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing)
+                )
                 if not is_same_seed:
                     torch.manual_seed(1)
                 with _Hermetic():

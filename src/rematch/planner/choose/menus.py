@@ -30,16 +30,19 @@ def menus(activations: Activations, selective: bool) -> list[list[Choice]]:
         )
         if key not in made:
             plain = [KEEP_ALL, RECOMPUTE_ALL] if "" in replays else [KEEP_ALL]
-            made[key] = list(dict.fromkeys(plain + (_menu(activations, block, length) if selective else [])))
+            # Keeping results spares the device and burdens the host, so there is a menu for each of them.
+            ways = [_menu(activations, block, length // share, share > 1) for share in (1, 3) if selective]
+            made[key] = list(dict.fromkeys(sum(ways, plain)))
         result.append(made[key])
     return result
 
 
-def _menu(activations: Activations, block: int, length: int) -> list[Choice]:
+def _menu(activations: Activations, block: int, length: int, for_host: bool) -> list[Choice]:
     def priced(choice: Choice) -> _Priced[Choice]:
+        cost = activations.cost([(block, choice)])
         return (
             activations.retained(block, choice) - plain,
-            activations.cost([(block, choice)]).seconds,
+            cost.launching if for_host else cost.seconds,
             choice,
         )
 
@@ -47,13 +50,14 @@ def _menu(activations: Activations, block: int, length: int) -> list[Choice]:
     whole: list[_Priced[Choice]] = []
     parts: list[_Priced[Choice]] = [(0, 0.0, KEEP_ALL)]
     for path, replays in activations.replays[block].items():
-        ways = _front([priced(((path, keep),)) for keep in _keep_sets(replays, activations)], _FRONT_LENGTH)
+        keeps = [frozenset[str]()] if for_host else _keep_sets(replays, activations)
+        ways = _front([priced(((path, keep),)) for keep in keeps], _FRONT_LENGTH)
         if path:
             both = [(a[0] + b[0], a[1] + b[1], a[2] + b[2]) for a in parts for b in ways]
             parts = _front(parts + both, _FRONT_LENGTH)
         else:
             whole = ways
-    return [choice for _, _, choice in _front(whole + [priced(part[2]) for part in parts], length)]
+    return [choice for _, _, choice in _front(whole + [priced(part[2]) for part in parts], max(length, 2))]
 
 
 def _keep_sets(replays: list[Replay], activations: Activations) -> list[frozenset[str]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rematch.planner.fitted import INDISTINCT
+from rematch.planner.machine.fitted import INDISTINCT
 from rematch.planner.records import Candidate
 
 _EQUAL_MEMORY = 0.02  # of the budget; sizes that need checkpointing all end about this near to it

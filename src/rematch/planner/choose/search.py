@@ -2,14 +2,14 @@
 
 from rematch.planner.choose import preference, solver
 from rematch.planner.choose.menus import menus
-from rematch.planner.hardware import Hardware
-from rematch.planner.job import Job
+from rematch.planner.machine.hardware import Hardware
 from rematch.planner.measure.driver import StepDriver
 from rematch.planner.measure.optimizers import OptimizerMaker, Update, measure_update
 from rematch.planner.measure.step import RecordedStep
-from rematch.planner.options import Checkpointing
 from rematch.planner.predict.activations import Choice
 from rematch.planner.predict.prediction import Prediction
+from rematch.planner.question.job import Job
+from rematch.planner.question.options import Checkpointing
 from rematch.planner.records import Candidate, Point
 
 _Outcome = tuple[Candidate, list[Choice], Prediction]
@@ -23,7 +23,19 @@ def best_choices(prediction: Prediction, checkpointing: Checkpointing, limit: in
     if checkpointing is Checkpointing.NONE or fits or not any(prediction.activations.replays):
         return prediction.none
     options = menus(prediction.activations, selective=checkpointing is Checkpointing.AUTO)
-    return solver.choose(prediction.activations, options, prediction.total, limit) or prediction.least()
+    solved = solver.choose(
+        prediction.activations, options, prediction.total, limit, prediction.clock.host_lead
+    )
+    found = [
+        choices
+        for choices in (solved, prediction.full)
+        if choices and prediction.total(choices).max() <= limit
+    ]
+    return min(
+        found,
+        key=lambda choices: prediction.candidate(choices, limit).step_seconds,
+        default=prediction.least(),
+    )
 
 
 class BatchSearch:
@@ -63,8 +75,8 @@ class BatchSearch:
         for size in sizes:
             last = self.candidates[-1] if self.candidates else None
             if last and not last.fits:
-                # The largest size may still fit: it needs no accumulation, so its forward holds no gradients.
-                hopeful = last.peak_bytes - self.limit < last.memory.gradients
+                # The largest size needs no accumulation, so its forward holds no gradients. It may be the leanest.
+                hopeful = last.peak_bytes - self.limit < last.memory.gradients or not self.candidates[0].fits
                 if not (hopeful and job.global_batch and size == sizes[-1]):
                     continue
             try:

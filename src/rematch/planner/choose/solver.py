@@ -15,9 +15,16 @@ _NODE_LIMIT = 200  # rather than a time limit, so that every machine finds the s
 
 
 def choose(
-    activations: Activations, options: list[list[Choice]], total: Callable[[list[Choice]], Curve], limit: int
+    activations: Activations,
+    options: list[list[Choice]],
+    total: Callable[[list[Choice]], Curve],
+    limit: int,
+    lead: float,
 ) -> list[Choice] | None:
-    """`total` gives the exact bytes held under a choice for every block. None means that nothing fits."""
+    """`total` gives the exact bytes held under a choice for every block. None means that nothing fits.
+
+    A backward takes as long as its device or its host needs, and without checkpointing the host is `lead` ahead.
+    """
     shared = activations.shared_inputs()
     base = total([KEEP_ALL] * len(options)) + activations.held_longer(shared)
     # Between two cuts only one block's memory varies, so the blocks' effects on the peak there add up.
@@ -31,14 +38,19 @@ def choose(
             effects[:, at] = (
                 np.maximum.reduceat(base + activations.change(block, choice, shared), cuts) - peaks
             )
-    seconds = np.array([activations.cost([column]).seconds for column in columns])
+    costs = [activations.cost([column]) for column in columns]
+    seconds, launching = np.array([(cost.seconds, cost.launching) for cost in costs]).T
     owners = np.array([block for block, _ in columns])
 
     room = (limit - peaks).astype(float)
     for _ in range(4):
-        picked = _solve(seconds, effects, room, owners)
+        picked = _solve(seconds[None], np.zeros(1), effects, room, owners)
         if picked is None:
             break
+        if launching[picked].sum() - lead > seconds[picked].sum():
+            slack = np.array([max(-lead, 0), max(lead, 0)])
+            both = _solve(np.array([seconds, launching]), slack, effects, room, owners)
+            picked = picked if both is None else both
         choices = [columns[at][1] for at in picked]
         over = int(total(choices).max()) - limit
         if over <= 0:
@@ -49,29 +61,34 @@ def choose(
 
 
 def _solve(
-    seconds: NDArray[np.float64],
+    times: NDArray[np.float64],
+    slack: NDArray[np.float64],
     effects: NDArray[np.float64],
     room: NDArray[np.float64],
     owners: NDArray[np.int64],
 ) -> NDArray[np.intp] | None:
-    """Few of the limits bind, so they are added as solutions break them."""
-    one_each = LinearConstraint(csr_array((np.ones(len(owners)), (owners, np.arange(len(owners))))), 1, 1)
-    scale = max(np.abs(effects).max(), 1.0)
+    """Minimise the most by which a row of `times` exceeds its `slack`. That excess is the last variable.
+
+    Few of the limits on memory bind, so they are added as solutions break them.
+    """
+    count, unit, scale = len(owners), max(times.max(), 1e-12), max(np.abs(effects).max(), 1.0)
+    one_each = csr_array((np.ones(count), (owners, np.arange(count))), shape=(owners.max() + 1, count + 1))
+    excess = LinearConstraint(np.c_[times / unit, -np.ones(len(times))], -np.inf, slack / unit)
     rows = [int(room.argmin())]
     while True:
+        fits = LinearConstraint(
+            np.c_[effects[rows] / scale, np.zeros(len(rows))], -np.inf, room[rows] / scale - 1e-6
+        )
         result = milp(
-            seconds / max(seconds.max(), 1e-12),
-            constraints=[
-                one_each,
-                LinearConstraint(effects[rows] / scale, -np.inf, room[rows] / scale - 1e-6),
-            ],
-            integrality=np.ones(len(owners)),
-            bounds=Bounds(0, 1),
+            np.r_[times[0] / unit * 1e-3, 1],  # Among equals, the least work for the device.
+            constraints=[LinearConstraint(one_each, 1, 1), excess, fits],
+            integrality=np.r_[np.ones(count), 0],
+            bounds=Bounds(0, np.r_[np.ones(count), np.inf]),
             options={"mip_rel_gap": _GAP, "node_limit": _NODE_LIMIT},
         )
         if result.x is None:
             return None
-        picked = np.flatnonzero(result.x > 0.5)
+        picked = np.flatnonzero(result.x[:-1] > 0.5)
         broken = set(np.flatnonzero(effects[:, picked].sum(axis=1) > room).tolist()) - set(rows)
         if not broken:
             return picked

@@ -35,11 +35,11 @@ def render(plan: PlanRecord) -> str:
     memory = f"predicted memory, {table_unit(plan)[0]} ".ljust(sum(widths[3:12]) + 8, "-")
     groups = (" " * memory_start + memory).ljust(time_start) + "predicted time"
     parts = [
-        "\n".join(_wrap(line, hanging="  ") for line in summary(plan)),
-        "\n".join([groups, *lines]),
         "\n".join(
             [_wrap(verdict(plan)), *(_wrap(f"{names}: {what}", "  ") for names, what in choices(plan))]
         ),
+        "\n".join(_wrap(line, hanging="  ") for line in summary(plan)),
+        "\n".join([groups, *lines]),
         "\n".join(_wrap(note, "  ") for note in notes(plan)),
         _wrap(legend(plan)),
         _wrap(_USE) if plan.chosen.fits else "",
@@ -169,7 +169,7 @@ def verdict(plan: PlanRecord) -> str:
     return (
         f"{longest}Use micro-batch {chosen.micro_batch}{accumulated}. Predicted: a peak of "
         f"{size(chosen.peak_bytes)} and {rate} {speed_unit(plan)}{' in all' if plan.setup.devices > 1 else ''}."
-    )
+    ) + f" The peak could be higher. {' '.join(plan.doubts)}" * bool(plan.doubts)
 
 
 def choices(plan: PlanRecord) -> list[tuple[str, str]]:

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from rematch.planner.cards import table_name
-from rematch.planner.hardware import Hardware, from_table
-from rematch.planner.kernels import AttentionKernels
+from rematch.planner.machine.cards import table_name
+from rematch.planner.machine.hardware import Hardware, from_table
+from rematch.planner.machine.kernels import AttentionKernels
 
 _SMALL_OPS = 50
 
@@ -41,12 +41,17 @@ def calibrate(name: str, dtype: torch.dtype) -> Hardware:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    def ones(*shape: int, dtype: torch.dtype = dtype) -> torch.Tensor:
-        return torch.ones(shape, dtype=dtype, device=device)
+    def noise(*shape: int, dtype: torch.dtype = dtype) -> torch.Tensor:
+        """Equal values draw less power, so a GPU would clock higher on them than it does in training."""
+        return torch.rand(shape, dtype=dtype, device=device, generator=torch.Generator(device)).sub_(0.5)
 
-    def matmul_rate(dtype: torch.dtype) -> float:
-        matrix = ones(side, side, dtype=dtype)
-        return 2 * side**3 / seconds(lambda: matrix @ matrix)
+    def matmul_rate(dtype: torch.dtype, precision: str = "highest") -> float:
+        matrix, before = noise(side, side, dtype=dtype), torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision(precision)
+        try:
+            return 2 * side**3 / seconds(lambda: matrix @ matrix)
+        finally:
+            torch.set_float32_matmul_precision(before)
 
     def small_ops() -> None:
         for _ in range(_SMALL_OPS):
@@ -58,15 +63,20 @@ def calibrate(name: str, dtype: torch.dtype) -> Hardware:
 
     side = 4096 if cuda else 512
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        small, large, heads = ones(1), ones(3, 1 << 23, dtype=torch.float32), ones(1, side // 128, side, 64)
+        small, large, heads = (
+            noise(1),
+            torch.ones(3, 1 << 23, dtype=torch.float32, device=device),
+            noise(1, side // 128, side, 64),
+        )
         float32 = matmul_rate(torch.float32)
+        tf32 = matmul_rate(torch.float32, "high") if cuda else float32
         half = float32 if dtype == torch.float32 else matmul_rate(dtype)
         bandwidth = large.nbytes / seconds(lambda: torch.mul(large[0], large[1], out=large[2]))
         attend = functools.partial(F.scaled_dot_product_attention, heads, heads, heads, is_causal=True)
         attention = 2 * heads.numel() * side / seconds(attend)
         op_seconds = seconds(small_ops) / _SMALL_OPS
         hook_seconds = seconds(small_ops_under_a_policy) / _SMALL_OPS
-        leaf = ones(1).requires_grad_()
+        leaf = noise(1).requires_grad_()
         region_seconds = seconds(lambda: checkpoint(torch.sin, leaf, use_reentrant=False).backward())
 
     if cuda:
@@ -79,9 +89,7 @@ def calibrate(name: str, dtype: torch.dtype) -> Hardware:
             kernels=AttentionKernels.of(None if torch.version.hip else (properties.major, properties.minor)),
         )
         # The short kernels that are timed here show neither attention's rate nor the device's own latency.
-        return replace(
-            untimed, float32=float32, tf32=float32, half=half, bandwidth=bandwidth, calibrated=True
-        )
+        return replace(untimed, float32=float32, tf32=tf32, half=half, bandwidth=bandwidth, calibrated=True)
     link = bandwidth / 4  # copied in and out on both sides
     return Hardware(
         name="CPU",

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from rematch._torch.planning_ops import Operator, convolves_with_onednn
+from rematch.planner.measure.ops import arguments, draws_random_numbers, family_of, name_of
 from rematch.planner.measure.tape import OpCost
-from rematch.planner.ops import arguments, draws_random_numbers, family_of, name_of
 
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from rematch._torch import planning_ops as kernels
-from rematch.planner.kernels import AttentionKernels
-from rematch.planner.nested import map_tensors, tensors_in
+from rematch.planner.machine.kernels import AttentionKernels
+from rematch.planner.measure.nested import map_tensors, tensors_in
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -130,6 +130,8 @@ def _attention(
                 attn_mask = F.pad(attn_mask, (0, -length % 8))[..., :length]
             attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
         return kernels.efficient_attention(query, key, value, attn_mask, True, dropout_p, is_causal)
+    if fused and half and aligned and card is AttentionKernels.CUDNN and max(width, value.shape[-1]) <= 128:
+        return kernels.cudnn_attention(query, key, value, attn_mask, True, dropout_p, is_causal)
     grouped = query.dim() == 4 and query.shape[1] != key.shape[1]
     mode.quadratic = (
         f"{str(query.dtype).removeprefix('torch.')}, heads of width {width}"

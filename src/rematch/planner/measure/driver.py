@@ -11,16 +11,16 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from rematch.planner.kernels import AttentionKernels
-from rematch.planner.loop import Loop
+from rematch.planner.machine.kernels import AttentionKernels
 from rematch.planner.measure.fakes import Fakes
 from rematch.planner.measure.lines import is_rematch, user_frames
+from rematch.planner.measure.nested import map_tensors
 from rematch.planner.measure.recorder import StepRecorder
 from rematch.planner.measure.step import RecordedStep
 from rematch.planner.model.steps import BatchMaker, Loss, find_loss
-from rematch.planner.nested import map_tensors
-from rematch.planner.options import StepFailed, Unplannable
-from rematch.planner.precision import PRECISIONS, Dtypes
+from rematch.planner.question.loop import Loop
+from rematch.planner.question.options import StepFailed, Unplannable
+from rematch.planner.question.precision import PRECISIONS, Dtypes
 
 _STEPS_KEPT = 4  # for the hints, which ask for the same few again. A recorded step is large.
 _T = TypeVar("_T")

@@ -9,7 +9,7 @@ import torch
 
 from rematch._torch.planning_fakes import FakeMode, LightFake, is_fake, restride, share_storage
 from rematch._torch.planning_ops import Operator
-from rematch.planner.nested import SEQUENCES, map_tensors, tensors_in
+from rematch.planner.measure.nested import SEQUENCES, map_tensors, tensors_in
 
 CallKey = Hashable | None
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from rematch._torch.blocks import parts_of
+from rematch.planner.measure.nested import tensors_in
 from rematch.planner.measure.step import ModuleRun, RecordedStep, Weight
 from rematch.planner.measure.writer import Packed, TapeWriter
-from rematch.planner.nested import tensors_in
 
 
 class BlockMarks:
@@ -75,7 +75,7 @@ class BlockMarks:
                 buffer.death = min(buffer.death, self.tape.now)
                 self.step.gradients.add(buffer)
             parameter.grad = None
-            weight.gradient = self.tape.mark()
+            weight.gradient = weight.gradient or self.tape.mark()
             self.tape.mark()
 
         return take

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from rematch.planner.hardware import Hardware
+from rematch.planner.machine.hardware import Hardware
 from rematch.planner.measure.curves import curve
 from rematch.planner.measure.eight_bit import AdamW8bit, without_kernels
 from rematch.planner.measure.fakes import Fakes
 from rematch.planner.measure.step import TensorSpec
 from rematch.planner.measure.tape import NEVER
 from rematch.planner.measure.writer import TapeWriter
-from rematch.planner.options import Unplannable, one_of
+from rematch.planner.question.options import Unplannable, one_of
 
 OptimizerMaker = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 _NAMED: dict[str, OptimizerMaker] = {

@@ -9,7 +9,7 @@ from torch import nn
 from rematch._torch.compiler import eager
 from rematch._torch.planning_modules import tracks_running_stats
 from rematch.planner.checkpointing import install
-from rematch.planner.kernels import AttentionKernels
+from rematch.planner.machine.kernels import AttentionKernels
 from rematch.planner.measure.cuda import AsOnCuda, cuda_autocast_kept
 from rematch.planner.measure.fakes import Fakes, Layout
 from rematch.planner.measure.marks import BlockMarks
@@ -18,7 +18,7 @@ from rematch.planner.measure.step import RecordedStep, Weight
 from rematch.planner.measure.writer import TapeWriter
 from rematch.planner.model.lending import lent
 from rematch.planner.model.quantized import QuantizedLinear
-from rematch.planner.precision import Dtypes
+from rematch.planner.question.precision import Dtypes
 from rematch.planner.records import Block
 
 

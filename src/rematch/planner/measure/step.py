@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from rematch.planner.loop import Loop
 from rematch.planner.measure.tape import Buffer, Save, Tape
+from rematch.planner.question.loop import Loop
 
 TensorSpec = tuple[tuple[int, ...], torch.dtype]  # a shape and a dtype
 

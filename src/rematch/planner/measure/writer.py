@@ -21,11 +21,11 @@ from rematch._torch.planning_ops import DispatchMode, Operator, without_function
 from rematch.planner.measure.costs import cost_of
 from rematch.planner.measure.fakes import CallKey, Fakes, Layout, call_key
 from rematch.planner.measure.lines import user_frames
+from rematch.planner.measure.nested import map_tensors, tensors_in
+from rematch.planner.measure.ops import arguments, name_of
 from rematch.planner.measure.tape import NEVER, Buffer, OpCost, Save, Tape
 from rematch.planner.model.refusals import ONLY_DATA_PARALLEL
-from rematch.planner.nested import map_tensors, tensors_in
-from rematch.planner.ops import arguments, name_of
-from rematch.planner.options import Unplannable
+from rematch.planner.question.options import Unplannable
 
 _LARGEST_COMPUTED = {True: 1 << 12, False: 1 << 22}  # elements, by whether they are floats
 _CUDA_ALLOCATION_UNIT = 512

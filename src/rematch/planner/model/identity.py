@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Collection
+from typing import Any
 
 from torch import nn
 
@@ -67,7 +68,11 @@ def _describe_difference(model: nn.Module, block: str) -> str:
 
 def attention_kind(model: nn.Module) -> str:
     """What transformers' `attn_implementation` is for the outermost model that has one; else ""."""
-    kinds = (getattr(vars(module).get("config"), "_attn_implementation", None) for module in model.modules())
+    configs: Any = (vars(module).get("config") for module in model.modules())
+    # Asking the class spares a dict whose `__getattr__` raises `KeyError`.
+    kinds = (
+        config._attn_implementation for config in configs if hasattr(type(config), "_attn_implementation")
+    )
     return next((kind for kind in kinds if isinstance(kind, str)), "")
 
 

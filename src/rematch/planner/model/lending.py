@@ -1,5 +1,6 @@
 """Giving a model other tensors for a while."""
 
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -37,7 +38,12 @@ def lent(model: nn.Module, replace: Callable[[torch.Tensor, bool], torch.Tensor]
         for module, state in before:
             for name, value in state.items():
                 if name not in (PARAMETERS, BUFFERS):
-                    copied = isinstance(value, dict | set)
+                    copied = type(value) in (
+                        dict,
+                        OrderedDict,
+                        defaultdict,
+                        set,
+                    )  # A subclass may be a config.
                     vars(module)[name] = value.copy() if copied else swap(value, False)
             vars(module).pop(COMPILED_CALL, None)
         yield

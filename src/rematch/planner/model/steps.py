@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from rematch.planner.measure.nested import map_tensors, tensors_in
 from rematch.planner.model import huggingface
-from rematch.planner.nested import map_tensors, tensors_in
 
 BatchMaker = Callable[[int], Any]  # from a batch size to a batch
 Loss = Callable[[Any, Any], Any]  # from the model and a batch to the loss, and what is held with it

@@ -10,11 +10,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
-from rematch.planner.hardware import Hardware
+from rematch.planner.machine.hardware import Hardware
 from rematch.planner.measure.optimizers import Update
 from rematch.planner.measure.step import ModuleRun, RecordedStep, TensorSpec, Weight
 from rematch.planner.measure.tape import Span
-from rematch.planner.precision import Dtypes, Precision
+from rematch.planner.question.precision import Dtypes, Precision
 
 
 @dataclass

@@ -16,7 +16,7 @@ import torch
 from rematch.planner.measure.step import RecordedStep, TensorSpec, Weight
 from rematch.planner.measure.tape import NEVER, Span
 from rematch.planner.parallelism.base import Buffers, Parallelism, Traffic, Turn, Unit, Workload, ring_seconds
-from rematch.planner.precision import Dtypes, Precision
+from rematch.planner.question.precision import Dtypes, Precision
 
 _Forward = tuple[int, int, Unit]  # first tick, the tick after the last, and whose forward it is
 _ADAPTERS_APART = (

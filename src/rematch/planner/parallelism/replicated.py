@@ -7,7 +7,7 @@ from typing import final
 from rematch.planner.measure.step import RecordedStep, TensorSpec, Weight
 from rematch.planner.measure.tape import NEVER
 from rematch.planner.parallelism.base import Buffers, Parallelism, Traffic, Turn, Unit, Workload, ring_seconds
-from rematch.planner.precision import Dtypes, Precision
+from rematch.planner.question.precision import Dtypes, Precision
 
 
 class _Replicated(Parallelism):

@@ -16,7 +16,7 @@ from rematch.planner.measure.step import RecordedStep, TensorSpec, Weight
 from rematch.planner.measure.tape import NEVER, Span
 from rematch.planner.parallelism.base import Buffers, Parallelism, Traffic, Turn, Unit, Workload, ring_seconds
 from rematch.planner.parallelism.zero_config import ZeroSettings
-from rematch.planner.precision import PRECISIONS, Dtypes, Precision
+from rematch.planner.question.precision import PRECISIONS, Dtypes, Precision
 
 _MASTER = 4  # bytes of a float32
 _NORM = 8  # each gradient is widened to float64 for its norm

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from rematch.planner.options import not_data_parallel
+from rematch.planner.question.options import not_data_parallel
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from rematch.planner.hardware import Hardware
+from rematch.planner.machine.hardware import Hardware
 from rematch.planner.measure.curves import Curve, curve
 from rematch.planner.measure.step import ModuleRun, RecordedStep
 from rematch.planner.measure.tape import Buffer, Save, Span

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rematch.planner.hardware import Hardware
-from rematch.planner.job import Job
+from rematch.planner.machine.hardware import Hardware
 from rematch.planner.measure.curves import Curve
 from rematch.planner.measure.optimizers import Update
 from rematch.planner.measure.step import RecordedStep
-from rematch.planner.options import Checkpointing
 from rematch.planner.parallelism.base import Workload
 from rematch.planner.predict.activations import KEEP_ALL, RECOMPUTE_ALL, Activations, Choice
 from rematch.planner.predict.held import held_state
 from rematch.planner.predict.timing import Clock
+from rematch.planner.question.job import Job
+from rematch.planner.question.options import Checkpointing
 from rematch.planner.records import Candidate, Memory, Point
 
 

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from rematch.planner.job import Job
 from rematch.planner.parallelism.base import Traffic, Workload
 from rematch.planner.predict.activations import Cost
+from rematch.planner.question.job import Job
 
 _HOST_BANDWIDTH = 100e9  # assumed, for an optimizer in main memory; a node's devices share it
 
@@ -30,6 +30,7 @@ class Clock:
         self._forward = max(sum(map(hardware.seconds, forward)), hardware.host_seconds(forward))
         self._backward = sum(map(hardware.seconds, backward))
         self._launching = hardware.host_seconds(backward)
+        self.host_lead = self._backward - self._launching  # negative where the device waits for the host
 
         reducing = 1 if parallelism.no_sync else accumulation
         self._turns = [

@@ -1,5 +1,6 @@
 """Batches of any size and length, made from those that a script loads."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -185,24 +186,30 @@ class Samples:
         )  # some pop keys
 
 
+_scanned: dict[int, tuple[Any, Samples | None]] = {}  # by the id of the dataset, which is held
+
+
 def samples_of(loaded: Loaded) -> Samples | None:
     """None where the dataset or its collator works only with the loader's own sampler or workers."""
-    try:
-        return Samples(loaded)
-    except Exception:
-        return None
+    if id(loaded.dataset) not in _scanned:
+        _scanned[id(loaded.dataset)] = loaded.dataset, None
+        with contextlib.suppress(Exception):
+            _scanned[id(loaded.dataset)] = loaded.dataset, Samples(loaded) if loaded.size else None
+    return _scanned[id(loaded.dataset)][1]
+
+
+def are_alike(batch: Any, other: Any) -> bool:
+    """Whether they have tensors of the same dimensions in the same places."""
+    layouts = ([(place, tensor.dim()) for place, tensor in places(each)] for each in (batch, other))
+    return next(layouts) == next(layouts)
 
 
 def batch_function(
     loaded: Loaded | None, batch: Any, size: int | None
 ) -> tuple[Callable[..., Any], Extent, str]:
     """For a framework whose step gets `batch`: its batches, the extent of the planned one, and whence that is."""
-
-    def layout(value: Any) -> list[Any]:
-        return [(place, tensor.dim()) for place, tensor in places(value)]
-
     make: Callable[[int, int | None], Any]
-    if loaded and loaded.size and layout(loaded.batch) == layout(batch) and (samples := samples_of(loaded)):
+    if loaded and loaded.size and are_alike(loaded.batch, batch) and (samples := samples_of(loaded)):
         make, extent = (
             samples.batch,
             Extent(size or loaded.size, samples.length, is_of_all=samples.scanned == samples.total),

@@ -1,35 +1,48 @@
 """Everything that is patched in a script's process under `rematch plan`."""
 
 import functools
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-from rematch._support.patching import replace
+from rematch._support.patching import after_import, replace
+from rematch._torch import absent_gpu
 from rematch._torch.following import watch_loaders
+from rematch.planner.machine.cards import CARDS, read_card
 from rematch.planner.script import lightning, pretrained, ranks, trainer
 from rematch.planner.script.optimizers import watch_optimizers
 from rematch.planner.script.plain import PlainLoop
 from rematch.planner.script.reading import Ending, Seen
 from rematch.planner.script.weightless import drop_large_weights, save_without_weights
 
+_FLEX = "torch.nn.attention.flex_attention"
 
-def follow(undo: ExitStack, forever: ExitStack, seen: Seen, ending: Ending) -> dict[str, Callable[[], None]]:
+
+def follow(
+    undo: ExitStack, forever: ExitStack, seen: Seen, ending: Ending, gpu: str
+) -> dict[str, Callable[[], None]]:
     """Patch torch, and return what patches each other library once that is imported.
 
     `undo` closes before planning starts.
     """
+    if seen.shows_card:
+        card = CARDS[name := read_card(gpu)]
+        absent_gpu.show(forever, name, card.mebibytes << 20, card.capability or (9, 4), card.processors)
     loop = PlainLoop(seen, ending)
-
     loop.install(undo)
-    watch_loaders(undo, seen.loaded.append)
+    watch_loaders(undo, loop.on_batch)
     watch_optimizers(forever, seen)
     drop_large_weights(undo)
     _follow_autocast(undo, seen)
     _skip_compiling(forever, seen)
+    after_import(
+        forever, _FLEX, lambda: replace(forever, sys.modules[_FLEX], "flex_attention", _flex_attention)
+    )
     ranks.follow_ranks(forever, seen, ending)
     ranks.skip_fake_collectives(forever)
     take_over = functools.partial(setattr, loop, "is_active", False)
@@ -68,6 +81,20 @@ def _follow_autocast(undo: ExitStack, seen: Seen) -> None:
 
     replace(undo, torch.autocast, "__init__", __init__)
     replace(undo, torch.amp.GradScaler, "__init__", scaler)
+
+
+def _flex_attention(
+    query: Any, key: Any, value: Any, score_mod: Any = None, block_mask: Any = None, **options: Any
+) -> Any:
+    """It has no backward on a CPU. Compiled for a GPU it saves what fused attention does; a mask is taken as causal."""
+    is_causal = block_mask is not None and query.shape[-2] == key.shape[-2]
+    output = F.scaled_dot_product_attention(
+        query, key, value, is_causal=is_causal, enable_gqa=query.shape[1] != key.shape[1]
+    )
+    if options.get("return_aux") is not None:
+        sums = (output[..., 0].float() if is_asked else None for is_asked in options["return_aux"])
+        return output, sys.modules[_FLEX].AuxOutput(*sums)
+    return (output, output[..., 0].float()) if options.get("return_lse") else output
 
 
 def _skip_compiling(forever: ExitStack, seen: Seen) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from rematch._support.patching import replace
-from rematch.planner.options import not_data_parallel
+from rematch.planner.question.options import not_data_parallel
 from rematch.planner.result import Plan
 from rematch.planner.script import batches
 from rematch.planner.script.models import live_models, loose_storages
@@ -153,7 +153,9 @@ def _read(seen: Seen, trainer: Any, first: Any, more: tuple[Any, ...]) -> Script
         item.untyped_storage().data_ptr()
         for _, item in places((first, [loaded.batch for loaded in seen.loaded]))
     }
-    loose = sum(size for address, size in loose_storages(live_models()).items() if address not in own)
+    loose = sum(
+        size for address, size in loose_storages(live_models(), seen.shows_card).items() if address not in own
+    )
     steps = trainer.accumulate_grad_batches
     return ScriptJob(
         "Lightning",

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from rematch._torch.modules import CHILDREN, PARAMETERS, children
+from rematch._torch.absent_gpu import on_card
+from rematch._torch.modules import CHILDREN, PARAMETERS, children, class_name
 from rematch._torch.wrappers import unwrap
 
 
@@ -30,6 +31,17 @@ def live_roots() -> list[nn.Module]:
     )
 
 
+class Together(nn.Module):
+    """Modules that train as one model, although the script keeps them apart. Plans name them by class and size."""
+
+    def __init__(self, models: Iterable[nn.Module]) -> None:
+        super().__init__()
+        for at, model in enumerate(
+            sorted(map(unwrap, models), key=lambda one: (-size_of(one), class_name(one)))
+        ):
+            self.add_module(f"{class_name(model)}_{at}", model)
+
+
 def size_of(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
@@ -48,7 +60,7 @@ def tensors_of(models: Iterable[nn.Module]) -> list[torch.Tensor]:
     return list(found.values())
 
 
-def loose_storages(models: Iterable[nn.Module]) -> dict[int, int]:
+def loose_storages(models: Iterable[nn.Module], shows_card: bool) -> dict[int, int]:
     """Bytes by address of the real tensors that belong to no model, on the device that the script trains on."""
     device = "cuda" if torch.cuda.is_initialized() else "cpu"
 
@@ -56,7 +68,8 @@ def loose_storages(models: Iterable[nn.Module]) -> dict[int, int]:
         plain = (tensor for tensor in tensors if type(tensor) in (torch.Tensor, nn.Parameter))
         found = (t.untyped_storage() for t in plain if t.layout == torch.strided and t.device.type == device)
         # One that cannot be resized is NumPy's memory or a mapped file.
-        return {item.data_ptr(): item.nbytes() for item in found if item.resizable()}
+        held = (item for item in found if (item in on_card if shows_card else item.resizable()))
+        return {item.data_ptr(): item.nbytes() for item in held}
 
     owned = storages(tensors_of(models))
     return {address: size for address, size in storages(gc.get_objects()).items() if address not in owned}

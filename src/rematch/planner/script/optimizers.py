@@ -13,6 +13,7 @@ from torch import nn
 from rematch._support.patching import replace
 from rematch.planner.measure.optimizers import OptimizerMaker
 from rematch.planner.script.reading import Seen
+from rematch.state.containers import leaves
 
 
 def watch_optimizers(undo: ExitStack, seen: Seen) -> None:
@@ -31,12 +32,16 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 def in_use(optimizers: list[torch.optim.Optimizer], model: nn.Module) -> list[torch.optim.Optimizer]:
-    """Those of `model`. A later one takes the place of an earlier one with any of the same parameters."""
+    """Those of `model`. A later one takes the place of an earlier one with any of the same parameters.
+
+    One that holds others is a mere container, and they stand for it.
+    """
     free, found = set(map(id, model.parameters())), []
     own = set(free)
     for optimizer in reversed(optimizers):
         taken = set(map(id, parameters_of(optimizer))) & own
-        if taken and taken <= free:
+        is_container = any(isinstance(item, torch.optim.Optimizer) for item in leaves(vars(optimizer)))
+        if taken and taken <= free and not is_container:
             free -= taken
             found.append(optimizer)
     return found[::-1]

@@ -1,26 +1,28 @@
-"""Following a training loop that the script spells out, to its first optimizer step.
+"""Following a training loop that the script spells out, to its second optimizer step.
 
-From the first training forward on, modules run on fake tensors, and `backward` and `step` do not run at all.
+From the first training forward on, modules run on fake tensors, `backward` does not run, and optimizers see no
+gradient. The second step shows what the first leaves behind: variables, and gradients that are cleared late.
 """
 
 import functools
+import itertools
 from contextlib import ExitStack, nullcontext
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from rematch._support.patching import replace
-from rematch._torch.following import runs_hook_on_gradient, skip_checkpoints, without_torch_function
+from rematch._torch.following import Loaded, runs_hook_on_gradient, skip_checkpoints, without_torch_function
 from rematch._torch.functions import apply_for_any_class
 from rematch._torch.planning_fakes import is_fake
 from rematch._torch.wrappers import unwrap
 from rematch.planner.measure.writer import TapeWriter
-from rematch.planner.script import source
+from rematch.planner.script import batches
 from rematch.planner.script.models import is_trained, live_models, loose_storages, size_of
 from rematch.planner.script.plain_job import Habits, read_loop
-from rematch.planner.script.reading import Ending, Seen
+from rematch.planner.script.reading import Ending, ScriptJob, Seen
 from rematch.planner.script.structures import places, rebuilt
 from rematch.planner.script.trace import Trace, TracedStep
 from rematch.planner.script.weightless import FAKES, weightless
@@ -39,7 +41,9 @@ class PlainLoop:
         self.step: TracedStep | None = None
         self.backwards = self.depth = 0
         self.habits = Habits()
-        self._marked: list[nn.Parameter] = []  # weights with a gradient, whose going shows `zero_grad`
+        self._steps: list[int] = []  # the count of backward passes at each optimizer step
+        self._gradients: dict[torch.Tensor, torch.Tensor] = {}
+        self._hidden: list[list[torch.Tensor]] = []  # for each running `step`, whose gradients it has taken
         self._outputs: dict[Any, Any] = {}
         self._is_tracing = False
 
@@ -68,7 +72,20 @@ class PlainLoop:
         replace(undo, torch.autograd, "backward", backward)
         skip_checkpoints(undo, self._plain_call)
         undo.callback(register_optimizer_step_pre_hook(self._step).remove)
+        undo.callback(register_optimizer_step_post_hook(self._after_step).remove)
         undo.callback(setattr, self, "is_active", False)
+
+    def on_batch(self, loaded: Loaded) -> Any:
+        """A job runs out of memory on its longest batch, so the script's own code is given that one."""
+        self.seen.loaded.append(loaded)
+        samples = batches.samples_of(loaded) if self.is_active and torch.is_grad_enabled() else None
+        if samples is None or not (samples.vary and samples.length and loaded.size):
+            return loaded.batch
+        return (
+            longest
+            if batches.are_alike(longest := samples.batch(loaded.size, None), loaded.batch)
+            else loaded.batch
+        )
 
     def _plain_call(self, function: Any) -> Any:
         if not self.depth and isinstance(owner := getattr(function, "__self__", function), nn.Module):
@@ -78,8 +95,8 @@ class PlainLoop:
     def _call(self, module: nn.Module, args: Any, kwargs: Any, stock: Any) -> Any:
         with without_torch_function():
             weights = list(module.parameters())
-            if self.trace is None and torch.is_grad_enabled() and is_trained(module):
-                self._begin(weights)
+            if torch.is_grad_enabled() and is_trained(module):
+                self._before_forward(module)
             is_real = not any(map(is_fake, (*weights, *(item for _, item in places((args, kwargs))))))
             is_real &= (self.trace is None or not weights) and size_of(module) <= _LARGEST_RUN
             if weights and self.step is None and torch.is_grad_enabled():
@@ -88,7 +105,7 @@ class PlainLoop:
         def run() -> Any:
             self.depth += 1
             try:
-                with without_torch_function():
+                with nullcontext() if self.seen.shows_card else without_torch_function():
                     return (
                         stock(module, *args, **kwargs)
                         if is_real
@@ -107,52 +124,64 @@ class PlainLoop:
         shapes = tuple((place, item.shape, item.dtype) for place, item in places((args, kwargs)))
         plain = repr([item for item in (*args, *kwargs.items()) if not any(places(item))])
         key = module, torch.is_grad_enabled(), shapes, plain
-        if key in self._outputs and (self.trace is None or self.step is not None):
-            return self._outputs[key]  # an evaluation before training, or a further micro-batch
-        with TapeWriter(FAKES, cuda=False):
-            output = stock(module, *args, **kwargs)
-        if self.trace is None or self.step is not None:
+        is_repeatable = self.trace is None or self.step is not None  # an evaluation, or a further micro-batch
+        is_repeatable &= not any(item.is_leaf and item.requires_grad for _, item in places((args, kwargs)))
+        if not (is_repeatable and key in self._outputs):
+            with TapeWriter(FAKES, cuda=False):
+                output = stock(module, *args, **kwargs)
+            if not is_repeatable:
+                return output
             self._outputs[key] = output
-        return output
+        return rebuilt(self._outputs[key], lambda tensor: tensor[...])  # The script may change a list in it.
 
-    def _begin(self, weights: list[nn.Parameter]) -> None:
-        self._outputs.clear()
-        self.habits.loose = loose_storages(live_models())
-        self._marked = [weight for weight in weights if weight.requires_grad and weight.grad is None][:1]
-        for parameter in self._marked:
-            parameter.grad = weightless(parameter.detach())
-        self.trace = Trace()
+    def _before_forward(self, module: nn.Module) -> None:
+        habits = self.habits
+        if self.trace is None:
+            self._outputs.clear()
+            self._first, habits.models = module, live_models()
+            habits.loose, self.trace = loose_storages(habits.models, self.seen.shows_card), Trace()
+        elif self.step is not None:
+            if habits.survivors is None:
+                habits.survivors = self.step.survivors()
+            if self._steps[-1:] == [self.backwards] and not habits.has_second_step:
+                habits.has_second_step = True
+                habits.zeroing = "after-forward" if self._has_gradients() else "before-forward"
+
+    def _has_gradients(self) -> bool:
+        return any(weight.grad is not None for weight in self._gradients)
 
     def _backward(self, losses: list[torch.Tensor]) -> None:
         assert self.trace is not None
-        self.backwards += 1
+        habits, seen = self.habits, self.seen
+        if (self.step is None or self.trace.pieces) and self.trace.takes_as_piece(losses, self._first):
+            return
         if self.step is None:
             try:
                 self.step = self.trace.finish(losses)
             except ValueError as error:
                 self.ending.refuse(error)
-            self.habits.loaded, self.habits.keeps_variables = list(self.seen.loaded), source.keeps_variables()
-            if source.zeroes_in_place():
-                self.habits.zeroing = "in-place"
-            elif any(parameter.grad is None for parameter in self._marked):
-                self.habits.zeroing = "after-forward"
-            trained = [p for module in self.step.modules for p in module.parameters() if p.requires_grad]
-            for parameter in trained:
-                parameter.grad = weightless(parameter.detach())
-            if self.seen.accumulation:
-                self._end(self.seen.accumulation)
-            if any(map(runs_hook_on_gradient, trained)):
-                self.seen.assume(
+            trained = (p for module in self.step.modules for p in module.parameters() if p.requires_grad)
+            self._gradients = {weight: weightless(weight.detach()) for weight in trained}
+            habits.loaded = list(seen.loaded)
+            self.ending.settle_for(self._read)
+            if any(map(runs_hook_on_gradient, self._gradients)):
+                seen.assume(
                     "Hooks on the gradients, as of an optimizer that steps inside backward, free nothing: the "
                     "peak is an upper bound."
                 )
-            if not self.seen.optimizers or any(map(runs_hook_on_gradient, trained)):
-                self._end(1)
+                self.ending.plan(self._read)
+        elif self._steps[-1:] == [self.backwards] and self._has_gradients():
+            habits.zeroing = "in-place"
+        self.backwards += 1
+        for weight, gradient in self._gradients.items():
+            weight.grad = gradient
         if self.backwards == _MOST_BACKWARDS:
-            self.seen.assume(
+            seen.assume(
                 f"No optimizer stepped in {_MOST_BACKWARDS:,} backward passes: each is taken as a step."
             )
-            self._end(1)
+        is_known = (seen.accumulation or not seen.optimizers) and self.backwards > (seen.accumulation or 1)
+        if is_known or self.backwards == _MOST_BACKWARDS:
+            self.ending.plan(self._read)
 
     def _step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not self.is_active:
@@ -161,20 +190,35 @@ class PlainLoop:
         if self.step is None and closure is not None:
             with torch.enable_grad():
                 closure()
+        if self.step is None and self.trace is not None and self.trace.pieces:
+            self._backward([])
         if self.step is None:
             self.ending.refuse(ValueError("an optimizer stepped before any module's forward had a backward"))
-        accumulation = self.backwards
-        if accumulation == 1 and source.runs_at_intervals() and (accumulation := self.step.divisor) > 1:
-            self.seen.assume(
-                f"The first step follows one backward, but the loss is divided by {accumulation}: that is taken "
-                "for the accumulation. If it is not, give --global-batch."
-            )
-        self._end(accumulation, optimizer)
+        if self._steps[-1:] != [self.backwards]:
+            self._steps.append(self.backwards)
+        if len(self._steps) == 1:
+            self.habits.stepping.append(optimizer)
+        if len(self._steps) > 1 or closure is not None:
+            self.ending.plan(self._read)
+        self._hidden.append([weight for weight in self._gradients if weight.grad is not None])
+        for weight in self._hidden[-1]:
+            weight.grad = None
 
-    def _end(self, accumulation: int, optimizer: Any = None) -> NoReturn:
+    def _after_step(self, *_: object) -> None:
+        for weight in self._hidden.pop() if self._hidden else ():
+            weight.grad = self._gradients[weight]
+
+    def _read(self) -> ScriptJob:
+        """With `if step % n == 0`, the first step follows one backward and only the second shows n."""
         assert self.step is not None
-        self.ending.plan(
-            functools.partial(read_loop, self.step, self.habits, self.seen, accumulation, optimizer)
+        if self.backwards == 1:
+            self.seen.assume(
+                "Only one backward could be followed: each is taken as a step, whose results last."
+            )
+        counts = [after - before for before, after in itertools.pairwise([0, *self._steps])]
+        so_far = self.backwards if self.seen.optimizers and 0 < self.backwards < _MOST_BACKWARDS else 1
+        return read_loop(
+            self.step, self.habits, self.seen, self.seen.accumulation or max(counts, default=so_far)
         )
 
 

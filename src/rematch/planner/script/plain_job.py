@@ -9,10 +9,10 @@ from torch import nn
 from rematch._torch.following import Loaded
 from rematch._torch.planning_fakes import is_fake
 from rematch._torch.wrappers import unwrap
-from rematch.planner.loop import Zeroing
+from rematch.planner.question.loop import Zeroing
 from rematch.planner.result import Plan
 from rematch.planner.script import batches
-from rematch.planner.script.models import holding, is_trained, live_models
+from rematch.planner.script.models import Together, holding, is_trained, live_models
 from rematch.planner.script.optimizers import parameters_of
 from rematch.planner.script.reading import ScriptJob, Seen
 from rematch.planner.script.structures import Slot, places
@@ -28,16 +28,24 @@ class Habits:
     checkpointed: set[nn.Module] = field(default_factory=set)  # by the loop itself
     loaded: list[Loaded] = field(default_factory=list)  # the latest batches
     zeroing: Zeroing = "before-forward"
-    keeps_variables: bool = False
+    survivors: set[int] | None = None  # of the first micro-batch's results, at the second's forward
+    has_second_step: bool = False
+    stepping: list[Any] = field(default_factory=list)  # the optimizers of the first step
+    models: list[nn.Module] = field(
+        default_factory=list
+    )  # held, since the script may end before it is planned
 
 
-def read_loop(step: TracedStep, habits: Habits, seen: Seen, accumulation: int, optimizer: Any) -> ScriptJob:
-    """The model is the largest one that ran and that the stepping `optimizer` trains."""
+def read_loop(step: TracedStep, habits: Habits, seen: Seen, accumulation: int) -> ScriptJob:
+    """The model is made of those that ran and that the first step's optimizers train."""
     models = live_models()
     called = holding(filter(is_trained, models), (p for module in step.modules for p in module.parameters()))
     if not called:
         raise ValueError("the first backward reaches no model with trainable weights")
-    model = (holding(called, parameters_of(optimizer) if optimizer else ()) or called)[0]
+    trained = (
+        holding(called, (weight for each in habits.stepping for weight in parameters_of(each))) or called[:1]
+    )
+    model = trained[0] if len(trained) == 1 else Together(trained)
     step.bind(models)
     parts = set(model.modules())
     first = next(module for module in step.modules if unwrap(module) in parts and module in habits.inputs)
@@ -45,7 +53,11 @@ def read_loop(step: TracedStep, habits: Habits, seen: Seen, accumulation: int, o
     extent = batches.Extent.of(habits.inputs[first], loader_size)
     if loader_size != extent.samples:
         seen.assume(f"The first dimension of the model's input, {extent.samples}, is the micro-batch.")
-    seq_len, whence = _longest(extent, habits.loaded)
+    samples = batches.samples_of(habits.loaded[-1]) if habits.loaded else None
+    # The model's input may be a token shorter than the batch.
+    is_longest = samples is not None and abs((samples.length or 0) - (extent.length or 0)) <= 1
+    if samples is not None and samples.vary and not is_longest:
+        seen.assume("The samples' sizes vary, and the planned batch may not be the largest.", True)
     names = {slot.number: at[-1] for action in step.actions for at, slot in places(action.arguments, Slot)}
 
     def make(size: int, length: int | None) -> Any:
@@ -55,11 +67,8 @@ def read_loop(step: TracedStep, habits: Habits, seen: Seen, accumulation: int, o
             )
 
         inputs = {number: resized(number, tensor) for number, tensor in step.inputs.items()}
-        left = (
-            {n: resized(n, tensor).nbytes for n, tensor in step.held.items()}
-            if habits.keeps_variables
-            else {}
-        )
+        kept = step.held if habits.survivors is None else habits.survivors
+        left = {number: resized(number, step.held[number]).nbytes for number in kept}
         return inputs, extent.sizes(size, length), left
 
     def loss(_: nn.Module, batch: dict[str, Any]) -> Any:
@@ -77,28 +86,14 @@ def read_loop(step: TracedStep, habits: Habits, seen: Seen, accumulation: int, o
         loss=loss,
         micro_batch=extent.samples,
         accumulation=accumulation,
-        seq_len=seq_len,
-        seq_len_from=whence,
+        seq_len=extent.length,
+        seq_len_from=samples.describe() if samples and samples.vary and samples.length and is_longest else "",
         settings=seen.settings or _settings,
         zeroing=habits.zeroing,
         loose_bytes=sum(size for address, size in habits.loose.items() if address not in own),
         can_accumulate=accumulation > 1 or seen.settings is not None,
         checkpointed=frozenset(habits.checkpointed),
     )
-
-
-def _longest(extent: batches.Extent, recent: list[Loaded]) -> tuple[int | None, str]:
-    """The model's input may be a token shorter than the batch, and the loader may be a batch ahead."""
-    widths = [
-        (batches.width_of(loaded.batch), loaded) for loaded in recent if loaded.size and extent.axis == 0
-    ]
-    width, loaded = min(widths, key=lambda item: abs(item[0] - (extent.length or 0)), default=(0, None))
-    if not (extent.length and loaded and abs(width - extent.length) <= 1):
-        return extent.length, ""
-    samples = batches.samples_of(loaded)
-    if not (samples and samples.vary and samples.length):
-        return extent.length, ""
-    return extent.length + max(samples.length - width, 0), samples.describe()
 
 
 def _settings(plan: Plan) -> str:

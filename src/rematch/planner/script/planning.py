@@ -11,16 +11,20 @@ import torch
 from torch import nn
 
 from rematch._torch.blocks import find_blocks
-from rematch.planner.answer import answer
+from rematch.planner.answer.describe import describe
+from rematch.planner.answer.flow import answer
+from rematch.planner.answer.trials import Trials
 from rematch.planner.checkpointing import may_train_in_eval
 from rematch.planner.choose.preference import contenders
-from rematch.planner.describe import describe
-from rematch.planner.loop import Loop
 from rematch.planner.measure.driver import StepDriver
-from rematch.planner.options import StepFailed
-from rematch.planner.precision import PRECISIONS, Dtypes
-from rematch.planner.predict.activations import KEEP_ALL
-from rematch.planner.request import LONGEST, Request
+from rematch.planner.model import identity
+from rematch.planner.predict.activations import KEEP_ALL, Choice
+from rematch.planner.question.loop import Loop
+from rematch.planner.question.options import OtherModel, StepFailed
+from rematch.planner.question.precision import PRECISIONS, Dtypes
+from rematch.planner.question.request import LONGEST, Request
+from rematch.planner.question.subject import COMPILED, Given, prepared
+from rematch.planner.records import Candidate
 from rematch.planner.result import NothingFits, Plan
 from rematch.planner.script import optimizers, wording
 from rematch.planner.script.models import live_models, tensors_of
@@ -28,15 +32,18 @@ from rematch.planner.script.own_checkpoints import OwnCheckpoints, remove_wrappe
 from rematch.planner.script.ranks import MIXED
 from rematch.planner.script.reading import ScriptJob, Seen
 from rematch.planner.script.step import ScriptLoss
-from rematch.planner.subject import COMPILED, Given, prepared
-from rematch.planner.trials import Trials
 
 _TRUE = {torch.float32: "32-true", torch.bfloat16: "bf16-true", torch.float16: "16-true"}
 
 
-def plan_script(job: ScriptJob, seen: Seen, options: dict[str, Any], name: str) -> Plan:
-    """The plan, whether or not it fits. It changes the script's objects, which never train afterwards."""
-    model, loss = job.model, ScriptLoss(job.loss, job.model)
+def plan_script(
+    job: ScriptJob, seen: Seen, options: dict[str, Any], name: str, saved: Plan | None
+) -> Plan | Candidate:
+    """The plan, whether or not it fits; or with a `saved` one, what the script needs under that.
+
+    It changes the script's objects, which never train afterwards.
+    """
+    model, loss = job.model, ScriptLoss(job.loss, job.model, seen.shows_card)
     wrapped = remove_wrappers(model)
     may_train_in_eval(model)
     own = OwnCheckpoints(find_blocks(model, options.get("blocks")).values(), probing=True)
@@ -54,6 +61,12 @@ def plan_script(job: ScriptJob, seen: Seen, options: dict[str, Any], name: str) 
         read = _options_read(job, seen, loss, options)
         request = Request(**read | options)
         given = replace(given, loop=_loop(job, seen, request))
+        if saved is not None:
+            with Trials(lambda _: given) as trials:
+                request = replace(request, micro_batch=job.micro_batch, checkpointing="none")
+                if reason := identity.mismatch(trials.subject(request).model, saved):
+                    raise OtherModel(reason)
+                return trials.search(request).prediction.candidate(_choices_of(saved), request.limit)
         try:
             plan = _answer(given, request)
         except StepFailed as error:
@@ -72,7 +85,12 @@ def plan_script(job: ScriptJob, seen: Seen, options: dict[str, Any], name: str) 
         *[COMPILED] * seen.compiled,
         *wording.how_to_train(job, plan, options),
     ]
-    return replace(plan, notes=tuple(notes))
+    doubts = [sentence for sentence, could_be_low in seen.assumed.items() if could_be_low]
+    return replace(plan, notes=tuple(notes), doubts=(*doubts, *plan.doubts))
+
+
+def _choices_of(plan: Plan) -> list[Choice]:
+    return [tuple((part.module, frozenset(part.keep)) for part in block.recompute) for block in plan.blocks]
 
 
 def _try_once(given: Given, loss: ScriptLoss, job: ScriptJob, seen: Seen) -> None:
@@ -121,7 +139,8 @@ def _options_read(job: ScriptJob, seen: Seen, loss: ScriptLoss, options: dict[st
         if seen.is_one_unit:
             seen.assume(
                 "FSDP wraps each block apart. The script wraps only the whole model, which is gathered at once "
-                "and needs more than predicted: give FSDP a wrapping policy for the blocks."
+                "and needs more than predicted: give FSDP a wrapping policy for the blocks.",
+                True,
             )
     elif devices > 1 and not options.get("offload"):
         read["strategy"] = "ddp"
@@ -174,8 +193,7 @@ def _loop(job: ScriptJob, seen: Seen, request: Request) -> Loop:
         held = held // request.devices + 2 * max(tensor.nbytes for tensor in tensors_of(others))
     if held:
         seen.assume(wording.other_models(others, held, is_sharded))
-    loose = job.loose_bytes if torch.cuda.is_initialized() or not seen.on_gpu else 0
-    return Loop(held + loose + job.waiting_bytes, job.zeroing, is_checked=True)
+    return Loop(held + job.loose_bytes + job.waiting_bytes, job.zeroing, is_checked=True)
 
 
 def _against_the_script(
@@ -211,7 +229,6 @@ def _against_the_script(
             ]
             return prediction.candidate(choices, request.limit)
 
-        return plan, [
-            wording.comparison(plan, own, predicted(own.whole), predicted(own.whole | own.partly)),
-            *notes,
-        ]
+        alone = prediction.candidate(_choices_of(plan), request.limit) if plan.micro_batch != size else None
+        least, most = predicted(own.whole), predicted(own.whole | own.partly)
+        return plan, [wording.comparison(plan, own, least, most, alone), *notes]

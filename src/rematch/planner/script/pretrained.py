@@ -11,7 +11,7 @@ import torch
 from rematch._support.patching import replace
 from rematch.planner.model.huggingface import untie_as_loaded
 from rematch.planner.model.quantized import QuantizedLinear, quantize_as
-from rematch.planner.options import not_data_parallel
+from rematch.planner.question.options import not_data_parallel
 from rematch.planner.script.reading import Ending, Seen
 from rematch.planner.script.weightless import has_weightless, leave_meta
 

@@ -18,8 +18,8 @@ from torch import nn
 from rematch._support.patching import after_import, replace
 from rematch._torch.modules import FSDP_WRAPPED, children
 from rematch._torch.planning_fakes import is_fake
-from rematch.planner.nested import tensors_in
-from rematch.planner.options import not_data_parallel
+from rematch.planner.measure.nested import tensors_in
+from rematch.planner.question.options import not_data_parallel
 from rematch.planner.script.reading import Ending, Seen
 
 PLANNING = "rematch plan"  # the name of the thread that plans
@@ -49,7 +49,8 @@ def read_fsdp(seen: Seen, version: int, sharding: object, offloads: bool, mesh: 
     elif kind in ("SHARD_GRAD_OP", "_HYBRID_SHARD_ZERO2", "FALSE", "0"):
         seen.assume(
             "FSDP frees each block's gathered weights after its forward. The script keeps them until the backward "
-            "(SHARD_GRAD_OP, or reshard_after_forward=False), so add a whole 16-bit copy of the blocks to the peak."
+            "(SHARD_GRAD_OP, or reshard_after_forward=False), so add a whole 16-bit copy of the blocks to the peak.",
+            True,
         )
     if offloads:
         seen.offload |= {"weights", "optimizer"}
@@ -227,6 +228,7 @@ class _Engine:
             lambda: dtype == torch.bfloat16,
             lambda: dtype == torch.float16,
         )
+        self.step = module.zero_grad
         self.load_checkpoint = lambda *args, **kwargs: (None, None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from rematch._torch.following import Loaded
-from rematch.planner.loop import Zeroing
 from rematch.planner.model.steps import Loss
+from rematch.planner.question.loop import Zeroing
 from rematch.planner.result import Plan
 
 
@@ -20,6 +20,7 @@ class Seen:
 
     on_gpu: bool  # whether the plan is for one
     scratch: str  # a folder that goes when the command ends
+    shows_card: bool = False  # this machine has no GPU, and the script is made to see the plan's
     devices: int = 1
     strategy: str | dict[str, Any] | None = None  # a name, or a DeepSpeed configuration
     replicates: bool = False  # whether the framework would take DDP for several devices
@@ -37,10 +38,11 @@ class Seen:
     loaded: deque[Loaded] = field(default_factory=lambda: deque(maxlen=3))  # the latest batches
     optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
     optimizer_name: str | None = None  # where a configuration names it
-    assumed: dict[str, None] = field(default_factory=dict)
+    assumed: dict[str, bool] = field(default_factory=dict)
 
-    def assume(self, sentence: str) -> None:
-        self.assumed[sentence] = None
+    def assume(self, sentence: str, could_be_low: bool = False) -> None:
+        """With `could_be_low`, the sentence stands beside the predicted peak."""
+        self.assumed[sentence] = could_be_low
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,10 @@ class ScriptJob:
 
 
 class Ending(Protocol):
-    """Neither call returns to the script."""
+    """Neither `plan` nor `refuse` returns to the script."""
+
+    def settle_for(self, read: Callable[[], ScriptJob]) -> None:
+        """From now on the script may end, fail or be refused: then this is planned."""
 
     def plan(self, read: Callable[[], ScriptJob]) -> NoReturn: ...
     def refuse(self, reason: Exception) -> NoReturn: ...

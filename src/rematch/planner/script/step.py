@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from rematch._support.patching import replace
+from rematch._torch.absent_gpu import OnTheCpu
 from rematch._torch.following import outside_dispatch_modes
 from rematch._torch.planning_fakes import LightFake
+from rematch.planner.measure.nested import map_tensors
 from rematch.planner.model.steps import Loss
-from rematch.planner.nested import map_tensors
 from rematch.planner.script.weightless import made_up
 
 _READERS = ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "__format__")
@@ -22,8 +23,8 @@ _CHECKS = ("unique", "equal", "allclose")  # as torchmetrics makes of its inputs
 class ScriptLoss:
     """Where the script has an autocast of its own, the planner's covers just what that does."""
 
-    def __init__(self, loss: Loss, model: nn.Module) -> None:
-        self.loss = loss
+    def __init__(self, loss: Loss, model: nn.Module, shows_card: bool) -> None:
+        self.loss, self.shows_card = loss, shows_card
         self._modes = {module: module.training for module in model.modules()}
         self.is_planned = False  # until then a run only shows what the script does
         self.autocast: torch.dtype | None = None  # the script's own
@@ -37,6 +38,8 @@ class ScriptLoss:
         with ExitStack() as undo:
             if self.autocast or self.has_no_autocast:
                 undo.enter_context(_without_autocast())
+            if self.shows_card:
+                undo.enter_context(OnTheCpu())
             self._follow_autocast(undo, planned)
             self._answer_readers(undo)
             return self.loss(model, batch)

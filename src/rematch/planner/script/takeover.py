@@ -4,7 +4,9 @@ import atexit
 import functools
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import chain, combinations
 from typing import Any, NoReturn
 
 import torch
@@ -20,7 +22,7 @@ from rematch._torch.wrappers import plain_modules, unwrap
 from rematch.planner.checkpointing import put_into
 from rematch.planner.model import identity
 from rematch.planner.result import Plan
-from rematch.planner.script.models import holding, is_trained, live_roots
+from rematch.planner.script.models import Together, holding, is_trained, live_roots
 from rematch.planner.script.own_checkpoints import OwnCheckpoints
 from rematch.state.search import bounds, cache
 
@@ -87,7 +89,7 @@ class Takeover:
     def _apply_to_one_of(self, models: list[nn.Module]) -> bool:
         # The plan may be for a part, such as the transformers model inside a LightningModule.
         parts = (part for model in models for part in model.modules())
-        model = next((part for part in parts if self._fits(part)), None)
+        model = next((part for part in chain(parts, self._together()) if self._fits(part)), None)
         if model is None or self.is_applied:
             return self.is_applied
         self.is_applied, self.unfit = True, None
@@ -115,6 +117,11 @@ class Takeover:
                 "in place of any checkpointing of the script's"
             )
         return True
+
+    def _together(self) -> Iterator[nn.Module]:
+        trained = list(filter(is_trained, live_roots()))[:8]
+        for models in chain.from_iterable(combinations(trained, count) for count in (2, 3, 4)):
+            yield Together(models)
 
     def _fits(self, module: nn.Module) -> bool:
         names = [block.name for block in self.plan.blocks]

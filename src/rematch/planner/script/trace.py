@@ -13,10 +13,12 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from rematch._torch import autograd
+from rematch._torch.following import without_torch_function
 from rematch.planner.script.structures import Place, Slot, places, rebuilt
+from rematch.planner.script.weightless import weightless
 
 _RESHAPES = (torch.Tensor.view, torch.Tensor.reshape, torch.reshape)
-_DIVISIONS = ("div", "div_", "__truediv__", "__itruediv__", "true_divide")
 
 
 @dataclass
@@ -45,6 +47,7 @@ class Trace(TorchFunctionMode):
         self.actions: list[Action] = []
         self.given: dict[int, torch.Tensor] = {}  # the batch, the labels, and whatever else came from outside
         self.is_noting = True
+        self.pieces: list[int] = []  # the losses of the latest piece; its action makes the number -1
         self._numbers: dict[int, int] = {}  # by the id of a live tensor
         self._count = 0
         self._made: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
@@ -97,10 +100,33 @@ class Trace(TorchFunctionMode):
         if self.actions:
             self.actions[-1].frees.append(number)
 
+    def takes_as_piece(self, losses: list[torch.Tensor], first: nn.Module) -> bool:
+        """Note a backward that ends at a detached part of `first`'s result, as a loss in pieces has one."""
+        with without_torch_function():
+            nodes = autograd.nodes_from(loss.grad_fn for loss in losses)
+            reached = {node.variable for node in nodes if hasattr(node, "variable")}
+            parts = [leaf for leaf in reached if not isinstance(leaf, nn.Parameter)]
+            weights = {weight for weight in first.parameters() if weight.requires_grad}
+            if not parts or 2 * len(weights & reached) >= len(weights):
+                return False
+            for part in parts:
+                part.grad = weightless(part.detach())
+        if self.is_noting:
+            self.pieces = [self._number(loss, made=False) for loss in losses]
+            arguments: Any = ([Slot(number) for number in self.pieces],), {}
+            self.actions.append(Action(_backward, arguments, self.pieces, {(): -1}, None, True, None))
+        return True
+
     def finish(self, losses: list[torch.Tensor]) -> "TracedStep":
-        """All that led to the losses, and to what the script still holds of the same forward."""
+        """All that led to the losses, and to what the script still holds of the same forward.
+
+        Without `losses`, those of the last piece are taken.
+        """
         self.is_noting = False
-        wanted = [self._number(tensor, made=False) for tensor in losses]
+        wanted = [self._number(tensor, made=False) for tensor in losses] or self.pieces
+        if not losses:  # That backward was the step's own after all.
+            last = [action for action in self.actions if action.function is _backward][-1]
+            self.actions, self.pieces = self.actions[: list(map(id, self.actions)).index(id(last))], []
         leading = _leading_to(self.actions, set(wanted))
         start = next((action for action in leading if isinstance(action.function, nn.Module)), None)
         if start is None:
@@ -109,7 +135,7 @@ class Trace(TorchFunctionMode):
         held = set(self._numbers.values()) & {
             number for action in later for number in action.results.values()
         }
-        kept = {id(action) for action in _leading_to(self.actions, {*wanted, *held})}
+        kept = {id(action) for action in _leading_to(self.actions, {*wanted, *held, -1})}
         actions: list[Action] = []
         for action in self.actions:
             if id(action) in kept:
@@ -126,6 +152,10 @@ class Trace(TorchFunctionMode):
             wanted,
             dict(owners.values()),
         )
+
+
+def _backward(losses: list[torch.Tensor]) -> None:
+    torch.autograd.backward(losses)
 
 
 def _leading_to(actions: list[Action], needed: set[int]) -> list[Action]:
@@ -148,7 +178,12 @@ class TracedStep:
         held: dict[int, torch.Tensor],
     ) -> None:
         self.actions, self.losses = actions, losses
-        self.held = held  # the results that the script still had at its backward
+        # The results that the script still had at its backward, without their memory.
+        self.held = {
+            number: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            for number, tensor in held.items()
+        }
+        self._alive = {number: weakref.ref(tensor) for number, tensor in held.items()}
         self.inputs = given  # less the weights, once they are bound
         self.weights: dict[int, Callable[[], torch.Tensor]] = {}
 
@@ -156,15 +191,9 @@ class TracedStep:
     def modules(self) -> list[nn.Module]:
         return [action.function for action in self.actions if isinstance(action.function, nn.Module)]
 
-    @property
-    def divisor(self) -> int:
-        """The whole number by which the loss was divided last, as gradient accumulation does; else 1."""
-        for action in reversed(self.actions):
-            if self.losses[0] in action.results.values():
-                last: Any = (None, *action.arguments[0])[-1]
-                divides = getattr(action.function, "__name__", "") in _DIVISIONS and type(last) is int
-                return max(last, 1) if divides else 1
-        return 1
+    def survivors(self) -> set[int]:
+        """Those of `held` that the script still has."""
+        return {number for number, reference in self._alive.items() if reference() is not None}
 
     def bind(self, models: list[nn.Module]) -> None:
         """Look up the models' own tensors at each replay, since the planner lends them others."""

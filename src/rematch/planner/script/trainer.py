@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from rematch._support.patching import replace
-from rematch.planner.options import not_data_parallel
+from rematch.planner.question.options import not_data_parallel
 from rematch.planner.result import Plan
 from rematch.planner.script import batches
 from rematch.planner.script.models import live_models, loose_storages
@@ -138,8 +138,6 @@ def follow_arguments(undo: ExitStack, seen: Seen, ending: Ending) -> None:
         stock(args)
 
     replace(undo, library.TrainingArguments, "__post_init__", __post_init__)
-    if seen.on_gpu:
-        replace(undo, library, "is_torch_bf16_gpu_available", lambda: True)
 
 
 def _read_fsdp_arguments(seen: Seen, args: Any) -> None:
@@ -193,7 +191,8 @@ def _read(seen: Seen, trainer: Any, first: Any) -> ScriptJob:
     limit = getattr(args, "max_length", None)
     if whence and limit and (extent.length or 0) < limit and not extent.is_of_all:
         seen.assume(
-            f"No unread sample is longer. The trainer allows {limit:,} tokens: for those, give --seq-len."
+            f"No unread sample is longer. The trainer allows {limit:,} tokens: for those, give --seq-len.",
+            True,
         )
     if type(trainer).training_step.__module__.partition(".")[0] not in ("transformers", "trl"):
         seen.assume(
@@ -248,7 +247,9 @@ def _read(seen: Seen, trainer: Any, first: Any) -> ScriptJob:
         item.untyped_storage().data_ptr()
         for _, item in places((first, [loaded.batch for loaded in seen.loaded]))
     }
-    loose = sum(size for address, size in loose_storages(live_models()).items() if address not in own)
+    loose = sum(
+        size for address, size in loose_storages(live_models(), seen.shows_card).items() if address not in own
+    )
     # The Trainer fetches all of a step's batches first, and its loader one more.
     waiting = steps * sum(item.nbytes for _, item in places(first))
     name = type(trainer).__name__

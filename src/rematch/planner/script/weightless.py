@@ -16,8 +16,8 @@ from rematch._torch.modules import BUFFERS, PARAMETERS
 from rematch._torch.planning_fakes import ValueNeeded, is_fake
 from rematch._torch.planning_ops import Operator
 from rematch.planner.measure.fakes import CallKey, Fakes, Layout, _Fake
-from rematch.planner.nested import map_tensors, tensors_in
-from rematch.planner.ops import name_of
+from rematch.planner.measure.nested import map_tensors, tensors_in
+from rematch.planner.measure.ops import name_of
 
 _REAL_BYTES = 128 << 20  # of weights; small models stay as they are
 _SMALLEST_DROPPED = 1 << 14  # elements

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
 from rematch._torch.planning_modules import is_batch_norm
-from rematch.planner.options import StepFailed, flag
+from rematch.planner.question.options import StepFailed, flag
 from rematch.planner.records import Candidate
 from rematch.planner.result import Plan
 from rematch.planner.script.own_checkpoints import OwnCheckpoints
@@ -46,13 +45,7 @@ def what_was_read(
 
 
 def assumptions(job: ScriptJob, seen: Seen) -> Iterator[str]:
-    sentences = list(seen.assumed)
-    if seen.on_gpu and not torch.cuda.is_available():
-        sentences.append("The script does the same on a GPU: it found none here.")
-        if job.loose_bytes > 64 << 20:
-            sentences.append(
-                f"Its {size(job.loose_bytes)} of other tensors, such as data, stay in main memory."
-            )
+    sentences = [sentence for sentence, could_be_low in seen.assumed.items() if not could_be_low]
     if not job.seq_len_from:
         sentences.append("No later batch is larger than the first.")
     sentences.append("Evaluation needs less memory than training.")
@@ -72,8 +65,13 @@ def one_size_only(job: ScriptJob, error: StepFailed) -> str:
     )
 
 
-def comparison(plan: Plan, own: OwnCheckpoints, least: Candidate, most: Candidate) -> str:
-    """`least` and `most` recompute the least and the most that the script's checkpointing can."""
+def comparison(
+    plan: Plan, own: OwnCheckpoints, least: Candidate, most: Candidate, alone: Candidate | None
+) -> str:
+    """`least` and `most` recompute the least and the most that the script's checkpointing can.
+
+    `alone` is the plan's checkpointing at the script's micro-batch, if the plan has another.
+    """
     peak = size(least.peak_bytes)
     if most.peak_bytes != least.peak_bytes:
         peak = f"between {size(most.peak_bytes)} and {peak}"
@@ -84,11 +82,17 @@ def comparison(plan: Plan, own: OwnCheckpoints, least: Candidate, most: Candidat
         return f"{start}, which does not fit."
     if not plan.chosen.fits:
         return f"{start}."
-    gains = sorted(
-        {round(100 * (candidate.step_seconds / plan.step_seconds - 1)) for candidate in (least, most)}
-    )
-    amounts = " to ".join(f"{abs(each)}% {'faster' if each >= 0 else 'slower'}" for each in gains)
-    return f"{start}. The plan is predicted to be {'as fast' if gains == [0] else amounts}."
+
+    def gain(seconds: float) -> str:
+        gains = sorted({round(100 * (candidate.step_seconds / seconds - 1)) for candidate in (least, most)})
+        amounts = (f"{abs(each)}% {'faster' if each >= 0 else 'slower'}" for each in gains)
+        return "as fast" if gains == [0] else " to ".join(amounts)
+
+    words = f"{start}. The plan is predicted to be {gain(plan.step_seconds)}"
+    if alone is None:
+        return f"{words}."
+    without = f"is {gain(alone.step_seconds)}" if alone.fits else "does not fit"
+    return f"{words} at micro-batch {plan.micro_batch}. With `run --plan` alone, at {alone.micro_batch}, it {without}."
 
 
 def why_kept(job: ScriptJob, is_as_fast: bool) -> str:

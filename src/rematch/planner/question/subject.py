@@ -14,13 +14,13 @@ from rematch._torch.planning_fakes import is_wrapper_subclass
 from rematch._torch.planning_modules import is_compiled, is_compiled_function
 from rematch._torch.wrappers import unwrap
 from rematch.planner.checkpointing import install
-from rematch.planner.loop import Loop
 from rematch.planner.measure.driver import StepDriver
 from rematch.planner.model import adapters, huggingface, images, layers, quantized, steps
 from rematch.planner.model.fused import FusedLoss
 from rematch.planner.model.lending import lent
 from rematch.planner.model.refusals import refuse_unplannable
-from rematch.planner.request import Request
+from rematch.planner.question.loop import Loop
+from rematch.planner.question.request import Request
 
 COMPILED = (
     "The model is compiled, and this prediction is of eager code. torch.compile fuses ops and chooses anew "

@@ -19,7 +19,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return change(value)
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and tensors_in(value):
         return {key: map_tensors(change, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         items = [map_tensors(change, item) for item in value]

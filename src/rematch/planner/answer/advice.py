@@ -8,16 +8,19 @@ from dataclasses import replace
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
+import torch
+
+from rematch.planner.answer.describe import describe
+from rematch.planner.answer.longest import longest
+from rematch.planner.answer.trials import Trials
 from rematch.planner.choose.search import BatchSearch
-from rematch.planner.describe import describe
 from rematch.planner.display.text import speed_range, speed_unit
-from rematch.planner.longest import longest
 from rematch.planner.model import huggingface
 from rematch.planner.model.quantized import QuantizedLinear
-from rematch.planner.options import Checkpointing, flag
-from rematch.planner.request import Request
-from rematch.planner.subject import Subject
-from rematch.planner.trials import Trials
+from rematch.planner.question.options import Checkpointing, flag
+from rematch.planner.question.request import Request
+from rematch.planner.question.subject import Subject
+from rematch.planner.records import Candidate
 from rematch.report.text import size, unit
 
 _MOST_DEVICES = 1024
@@ -64,6 +67,20 @@ def advise(trials: Trials, request: Request, failed: BatchSearch, any_length: bo
     ]
 
 
+def faster_arithmetic(trials: Trials, request: Request, chosen: Candidate) -> Iterator[str]:
+    """For a float32 job that fits a card with tensor cores."""
+    hardware, changes = request.hardware, dict[str, _Change]()
+    if hardware.tf32 > hardware.float32 and torch.get_float32_matmul_precision() == "highest":
+        changes['TF32, by `torch.set_float32_matmul_precision("high")`,'] = {"tflops": hardware.tf32 / 1e12}
+    if hardware.half > hardware.float32 and hardware.kernels.efficient(torch.bfloat16):
+        changes["Autocast to bfloat16 (--precision bf16-mixed)"] = {"precision": "bf16-mixed"}
+    for words, change in changes.items() if hardware.cuda and request.job.precision.name == "32-true" else ():
+        with suppress(ValueError):
+            found = trials.search(replace(request, micro_batch=chosen.micro_batch, **change)).chosen
+            if found.fits and (gain := chosen.step_seconds / found.step_seconds) > 1.05:
+                yield f"{words} would be {gain:.1f} times as fast, with less exact products."
+
+
 def _hint(trials: Trials, request: Request, change: _Change, any_length: bool, peak: int) -> _Hint | None:
     changed, flags = replace(request, **change), " ".join(_flag(*item) for item in change.items())
     if any_length and trials.fits(changed):
@@ -74,10 +91,10 @@ def _hint(trials: Trials, request: Request, change: _Change, any_length: bool, p
     found = search.chosen
     if not found.fits and found.peak_bytes > 0.99 * peak:
         return None
-    text = (
-        f"{flags} would need {size(found.peak_bytes)}, which {'fits' if found.fits else 'is still too much'}."
-    )
-    if found.fits:  # a plan fills its budget, so the speed is what tells such hints apart
+    # A plan fills its budget, so its own peak would hide the margin.
+    least = min(found.peak_bytes, trials.least_peak(changed)) if found.fits else found.peak_bytes
+    text = f"{flags} would need {size(least)}, which {'fits' if found.fits else 'is still too much'}."
+    if found.fits:
         plan = describe(trials.subject(changed), changed, search, longest=False)
         text += f" Predicted: {' to '.join(speed_range(plan, found))} {speed_unit(plan)}."
     return _Hint(change, found.fits, text)
@@ -123,8 +140,11 @@ def _same_model(request: Request, failed: BatchSearch, subject: Subject) -> Iter
         yield {"optimizer": "adamw-8bit"}
     if (request.micro_batch or 1) > 1:
         yield {"micro_batch": 1}
-    if job.precision.mixed or job.precision.dtype.itemsize > 2:
-        yield {"precision": "16-true" if job.precision.name == "16-mixed" else "bf16-true"}
+    # Never 16-true, in which Adam's second moment underflows and the weights become NaN.
+    if (job.precision.mixed or job.precision.dtype.itemsize > 2) and request.hardware.kernels.efficient(
+        torch.bfloat16
+    ):
+        yield {"precision": "bf16-true"}
     if _may_fuse(request, subject) and held.logits > 0.01 * failed.chosen.peak_bytes:
         yield {"loss": "fused"}
     for what in ("inputs", "optimizer") if cuda else ():

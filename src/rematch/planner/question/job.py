@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rematch.planner.options import OFFLOADS, check_counts, one_of, read_strategy
 from rematch.planner.parallelism.base import Parallelism
 from rematch.planner.parallelism.fsdp import Fsdp1, Fsdp2, Hsdp1, Hsdp2
 from rematch.planner.parallelism.replicated import Ddp, SingleDevice
 from rematch.planner.parallelism.zero import Zero, Zero1, Zero2, Zero3
 from rematch.planner.parallelism.zero_config import ZeroSettings, read_zero_config
-from rematch.planner.precision import PRECISIONS, Dtypes, Precision
+from rematch.planner.question.options import OFFLOADS, check_counts, one_of, read_strategy
+from rematch.planner.question.precision import PRECISIONS, Dtypes, Precision
 
 _STRATEGIES: dict[str, type[Parallelism]] = {
     kind.name: kind for kind in (SingleDevice, Ddp, Fsdp1, Fsdp2, Hsdp1, Hsdp2, Zero1, Zero2, Zero3)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rematch._support.sizes import read_bytes
-from rematch.planner import options
-from rematch.planner.cards import read_card
+from rematch.planner.machine.cards import read_card
+from rematch.planner.question import options
 
 _NAMED = {
     "precision": options.PRECISION_NAMES,

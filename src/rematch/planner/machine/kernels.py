@@ -11,6 +11,7 @@ class AttentionKernels(enum.Enum):
     EFFICIENT = "memory-efficient only, and not in bfloat16"
     NARROW_FLASH = "flash, but not for all heads wider than 192, and memory-efficient"
     FLASH = "flash and memory-efficient"
+    CUDNN = "those, and cuDNN's, which takes a mask together with grouped keys"
 
     @classmethod
     def of(cls, capability: tuple[int, int] | None) -> "AttentionKernels":
@@ -19,6 +20,8 @@ class AttentionKernels(enum.Enum):
             return cls.FLASH
         if capability < (8, 0):
             return cls.EFFICIENT
+        if capability[0] in (9, 10) and torch.__version__ >= "2.9":
+            return cls.CUDNN
         small_shared_memory = (8, 6) <= capability <= (8, 9) or capability[0] == 12
         return cls.NARROW_FLASH if small_shared_memory else cls.FLASH
 

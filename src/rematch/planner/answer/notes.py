@@ -8,15 +8,14 @@ import torch
 
 from rematch.planner.measure.step import RecordedStep
 from rematch.planner.model.quantized import QuantizedLinear
-from rematch.planner.request import Request
-from rematch.planner.subject import Subject
+from rematch.planner.question.request import Request
+from rematch.planner.question.subject import Subject
 from rematch.report.text import size
 
 _MOST_NAMED = 4
 
 
 def notes_on(subject: Subject, request: Request, step: RecordedStep) -> Iterator[str]:
-    yield from _idle(subject, step)
     yield from step.tape.guesses
     if not subject.blocks:
         yield "No blocks were found, so nothing can be checkpointed: name their classes with --blocks."
@@ -36,7 +35,7 @@ def notes_on(subject: Subject, request: Request, step: RecordedStep) -> Iterator
     yield from _quantized(subject, step)
 
 
-def _idle(subject: Subject, step: RecordedStep) -> Iterator[str]:
+def idle_parts(subject: Subject, step: RecordedStep) -> Iterator[str]:
     """Blocks and weights that another batch might bring to life."""
     ran = {call.block for call in step.calls}
     idle = [name for at, name in enumerate(subject.blocks) if at not in ran]

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from rematch._support.sizes import read_bytes
-from rematch.planner import options
-from rematch.planner.cards import default_precision
-from rematch.planner.hardware import Hardware, from_table, overridden
-from rematch.planner.job import Job, read_job
+from rematch.planner.machine.cards import default_precision
+from rematch.planner.machine.hardware import Hardware, from_table, overridden
 from rematch.planner.measure.calibrate import calibrate
 from rematch.planner.measure.optimizers import OptimizerMaker, read_optimizer
+from rematch.planner.question import options
+from rematch.planner.question.job import Job, read_job
 
 LONGEST = "max"  # as `seq_len`
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rematch.planner.entry import check_requirements, plan
+from rematch.planner.answer.entry import check_requirements, plan
 from rematch.planner.model import huggingface
 from rematch.planner.model.quantized import quantize_as
 from rematch.planner.result import Plan
@@ -22,10 +22,10 @@ from rematch.planner.result import Plan
 def plan_source(source: str, options: dict[str, Any]) -> Plan:
     """Plan for what `source` names. The command line's `options` outrank those that a factory returns."""
     check_requirements()
-    from rematch.planner.answer import answer, read_arguments
-    from rematch.planner.longest import FIRST_TRY
-    from rematch.planner.request import LONGEST, Request
-    from rematch.planner.subject import Given
+    from rematch.planner.answer.flow import answer, read_arguments
+    from rematch.planner.answer.longest import FIRST_TRY
+    from rematch.planner.question.request import LONGEST, Request
+    from rematch.planner.question.subject import Given
 
     file, _, function = source.rpartition(":")
     if source.endswith(".py") and not file.endswith(".py"):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rematch.planner.loop import Loop
+from rematch.planner.question.loop import Loop
 from rematch.planner.result import Plan
 
 
@@ -53,7 +53,7 @@ def plan(
     """
     arguments = dict(locals())
     check_requirements()
-    from rematch.planner.answer import answer, read_arguments
+    from rematch.planner.answer.flow import answer, read_arguments
 
     given, request = read_arguments(arguments)
     return answer(lambda _: given, request)

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 
 from rematch.planner.choose.search import BatchSearch
 from rematch.planner.measure.driver import StepDriver
-from rematch.planner.request import Request
-from rematch.planner.subject import Source, Subject, preparation, prepared
+from rematch.planner.question.request import Request
+from rematch.planner.question.subject import Source, Subject, preparation, prepared
 
 
 class Trials(ExitStack):

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from rematch.planner.cards import CARDS, read_card
-from rematch.planner.fitted import FIT, Fit
-from rematch.planner.kernels import AttentionKernels
+from rematch.planner.machine.cards import CARDS, read_card
+from rematch.planner.machine.fitted import FIT, Fit
+from rematch.planner.machine.kernels import AttentionKernels
 from rematch.planner.measure.tape import OpCost
-from rematch.planner.options import read_rate
+from rematch.planner.question.options import read_rate
 
 # Assumed, not fitted.
 _LINKS = {"pcie": 32.0, "nvlink": 300.0, "infiniband": 200.0, "ethernet": 12.5}  # the last two: a node's

@@ -8,16 +8,16 @@ from torch import nn
 
 from rematch._torch.modules import PARAMETERS
 from rematch._torch.planning_modules import plain_parameters
+from rematch.planner.answer.notes import idle_parts, notes_on
 from rematch.planner.choose.search import BatchSearch
-from rematch.planner.fitted import SPEED_ERROR
+from rematch.planner.machine.fitted import SPEED_ERROR
 from rematch.planner.model import identity
 from rematch.planner.model.fused import FusedLoss
 from rematch.planner.model.quantized import QuantizedLinear
-from rematch.planner.notes import notes_on
+from rematch.planner.question.request import Request
+from rematch.planner.question.subject import Subject
 from rematch.planner.records import Block, Model, RecomputedModule, Setup
-from rematch.planner.request import Request
 from rematch.planner.result import Plan
-from rematch.planner.subject import Subject
 
 
 def describe(subject: Subject, request: Request, search: BatchSearch, longest: bool) -> Plan:
@@ -44,6 +44,7 @@ def describe(subject: Subject, request: Request, search: BatchSearch, longest: b
         candidates=tuple(search.candidates),
         stock=tuple(search.stock),
         notes=(*search.notes, *notes_on(subject, request, step)),
+        doubts=tuple(idle_parts(subject, step)),
     )
 
 

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from rematch.planner.advice import advise
-from rematch.planner.describe import describe
-from rematch.planner.longest import longest
-from rematch.planner.loop import Loop
-from rematch.planner.request import LONGEST, Request
+from rematch.planner.answer.advice import advise, faster_arithmetic
+from rematch.planner.answer.describe import describe
+from rematch.planner.answer.longest import longest
+from rematch.planner.answer.trials import Trials
+from rematch.planner.question.loop import Loop
+from rematch.planner.question.request import LONGEST, Request
+from rematch.planner.question.subject import Given, Source
 from rematch.planner.result import NothingFits, Plan
-from rematch.planner.subject import Given, Source
-from rematch.planner.trials import Trials
 
 
 def read_arguments(arguments: dict[str, Any]) -> tuple[Given, Request]:
@@ -29,6 +29,8 @@ def answer(source: Source, request: Request) -> Plan:
         plan = describe(trials.subject(request), request, search, any_length)
         if not search.chosen.fits:
             notes += advise(trials, request, search, any_length)
+        else:
+            notes += faster_arithmetic(trials, request, search.chosen)
     plan = replace(plan, notes=(*notes, *plan.notes))
     if not search.chosen.fits:
         raise NothingFits(plan)

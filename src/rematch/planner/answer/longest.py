@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from rematch.planner.answer.trials import Trials
 from rematch.planner.model import huggingface
-from rematch.planner.request import Request
-from rematch.planner.subject import TooShort
-from rematch.planner.trials import Trials
+from rematch.planner.question.request import Request
+from rematch.planner.question.subject import TooShort
 
 FIRST_TRY = 512
 _SHORTEST = 2  # one token to read and one to predict

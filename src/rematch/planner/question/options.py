@@ -29,6 +29,10 @@ class StepFailed(Unplannable):
     """The error came from the user's own code, so another micro-batch may work."""
 
 
+class OtherModel(ValueError):
+    """The script's model is not the one that a saved plan was made for."""
+
+
 class Checkpointing(enum.Enum):
     """What the planner may choose from."""
 
@@ -53,7 +57,7 @@ def read_strategy(name: object) -> str:
 def not_data_parallel(found: str) -> ValueError:
     return ValueError(
         f"{found}: tensor, pipeline and context parallelism cannot be planned. rematch models data "
-        f"parallelism only ({', '.join(STRATEGIES)})"
+        f"parallelism only ({', '.join(STRATEGIES)}). `rematch run --memory auto` needs no plan, and works with these"
     )
 
 

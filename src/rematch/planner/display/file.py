@@ -7,7 +7,7 @@ import types
 import typing
 from typing import Any, TypeVar
 
-from rematch.planner.ops import FAMILIES
+from rematch.planner.measure.ops import FAMILIES
 from rematch.planner.records import Candidate, PlanRecord, Point
 
 _SCHEMA = 1

@@ -1,0 +1,1 @@
+"""From a question to its plan, or to advice where nothing fits."""

@@ -1,0 +1,1 @@
+"""The cards, their kernels, and the time that an op takes on each."""

@@ -1,0 +1,1 @@
+"""What the planner is asked: the options, the job and the model."""
