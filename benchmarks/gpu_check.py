@@ -77,6 +77,7 @@ def parts(device):
         measurement("failure", 35),
         measurement("overhead", 60),
         measurement("memory", 90, ("transformers", "scipy")),
+        measurement("full", 20),
         measurement("planner", 60, ("scipy",)),
         gpu_tests("planner", 30, ("scipy",)),
         gpu_tests("recipe", 70, RECIPE_PACKAGES),

@@ -237,10 +237,53 @@ def memory(device):
         tell(f"--memory, {name}", has_held and "measured", figures)
 
 
+def full(device):
+    """With the card nearly filled, a job runs out of memory. `explain` must say why, and its advice must work."""
+    import rematch
+    import simulated
+
+    if device == "cpu":
+        return tell("out of memory", "skipped", "needs an accelerator's counters")
+    backend, (rows, room) = (
+        getattr(torch, device),
+        (1 << 15, 2 << 30) if device == "cuda" else (1 << 9, 96 << 20),
+    )
+
+    def train():
+        layers = (torch.nn.TransformerEncoderLayer(128, 2, 2048, 0.0, batch_first=True) for _ in range(12))
+        model = torch.nn.Sequential(*layers).to(device)
+        for share in 1, 2, 4, 1, 3, 1:
+            model(
+                torch.randn(rows // 64 // share * 2, 32 * (1 + (device == "sim")), 128).to(device)
+            ).sum().backward()
+            model.zero_grad()
+
+    with simulated.capacity(room + (32 << 20)) if device == "sim" else contextlib.nullcontext():
+        ballast = torch.empty(
+            backend.mem_get_info()[0] - room if device == "cuda" else 0, dtype=torch.uint8, device=device
+        )
+        with contextlib.suppress(torch.OutOfMemoryError), rematch.explain() as report:
+            train()
+        causes, account = [finding.cause for finding in report.errors], report.memory
+        counted = (account.total() - ballast.nbytes) / (account.allocated_bytes - ballast.nbytes)
+        is_told = causes == ["out-of-memory"] and "--memory auto" in report.errors[0].fix
+        tell(
+            "out of memory: explain",
+            is_told,
+            f"finds {causes}, and accounts for {counted:.0%} of what is allocated",
+        )
+        gc.collect()
+        with rematch.enabled(memory="auto"):
+            train()
+        tell("out of memory: --memory auto", True, "the same job trains")
+
+
 if __name__ == "__main__":
     name, device = sys.argv[1:]
     if device == "sim":
         import simulated
 
         simulated.load()
-    {function.__name__: function for function in (card, failure, overhead, planner, memory)}[name](device)
+    {function.__name__: function for function in (card, failure, overhead, planner, memory, full)}[name](
+        device
+    )

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from rematch.report.finding import Finding, RecomputationError
     from rematch.report.summary import Report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Finding",

@@ -94,6 +94,9 @@ def keywords(is_mended):
     checkpoint(Block(), x=batch(), use_reentrant=not is_mended).sum().backward()
 
 
+FORWARD_AD = pytest.mark.cpu_only("the simulated device lacks the zero tensors of forward-mode AD")
+
+
 def tangents(is_mended, reentrant=False):
     block, x = Block(), batch()
     with forward_ad.dual_level(), torch.set_grad_enabled(not is_mended):
@@ -109,8 +112,13 @@ def tangents(is_mended, reentrant=False):
     [
         (frozen, "incompatible-op", "only the tensors that require grad"),
         (keywords, "incompatible-op", "use_reentrant=False"),
-        (tangents, "ambient-mode", "a pass of its own"),
-        (functools.partial(tangents, reentrant=True), "incompatible-op", "a pass of its own"),
+        pytest.param(tangents, "ambient-mode", "a pass of its own", marks=FORWARD_AD),
+        pytest.param(
+            functools.partial(tangents, reentrant=True),
+            "incompatible-op",
+            "a pass of its own",
+            marks=FORWARD_AD,
+        ),
     ],
 )
 def test_an_error_of_the_engines_own_gets_a_fix_that_works(job, cause, words):

@@ -9,7 +9,7 @@ from torch import nn
 
 import rematch
 import simulated
-from core.parts import call, source_of
+from core.parts import call, needs_torch, source_of
 
 MIB = 2**20
 
@@ -157,3 +157,16 @@ def test_one_absurd_tensor_gets_no_advice_about_checkpointing():
         loss = Net(4)(torch.randn(64, 32))
         loss + torch.empty(1 << 60, dtype=torch.uint8, device="cpu")
     assert "make the tensor that this line asks for smaller" in report.findings[0].fix
+
+
+@needs_torch("2.4")
+def test_tensors_without_memory_are_left_out_of_the_account():
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    held = [FakeTensorMode(shape_env=ShapeEnv()).from_tensor(torch.ones(3, 5), static_shapes=False)]
+    held.append(nn.LazyLinear(4))
+    with pytest.raises(RuntimeError, match="allocate"), rematch.explain() as report:
+        torch.empty(1 << 60, dtype=torch.uint8, device="cpu")
+    assert [finding.cause for finding in report.findings] == ["out-of-memory"]
+    assert "held" not in {holder.name for holder in report.memory.holders}

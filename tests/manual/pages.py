@@ -33,12 +33,14 @@ def execute(script, folder):
 
 def diagnosis(script, folder):
     """How many calls were checked, and the findings as `rematch explain train.py` prints them."""
-    if "init_process_group" in script:
-        (folder / "train.py").write_text(script + "torch.distributed.barrier()\n")
-        done = python("-m", "rematch", "explain", "--json", "report.json", *TWO_RANKS, "train.py", cwd=folder)
+    has_ranks = "init_process_group" in script
+    if has_ranks or "checkpoint_wrapper" in script:  # These need the command.
+        (folder / "train.py").write_text(script + "torch.distributed.barrier()\n" * has_ranks)
+        launcher = TWO_RANKS * has_ranks
+        done = python("-m", "rematch", "explain", "--json", "report.json", *launcher, "train.py", cwd=folder)
         found = re.findall(r"^(?:error|note)\[.*\n(?:  .*\n)+", done.stdout, re.M)
         return json.loads((folder / "report.json").read_text())["regions_checked"], "".join(found)
-    with rematch.explain() as report, contextlib.suppress(RuntimeError):
+    with contextlib.suppress(RuntimeError, MemoryError), rematch.explain() as report:
         execute(script, folder)
     with contextlib.chdir(folder):
         return report.regions_checked, "".join(f"{finding}\n" for finding in report.findings)

@@ -10,7 +10,7 @@ from rematch.report.finding import Cause
 
 INTRODUCTION, *ENTRIES = page("docs/causes.md").split("\n## ")
 CAUSES = {entry.partition("\n")[0].strip("`"): entry for entry in ENTRIES}
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def comparable(message):
@@ -45,7 +45,11 @@ def test_the_tour_and_the_readmes_finding(tmp_path):
         assert done.returncode == status
         printed = f"$ rematch {command} train.py\n{done.stdout}"
         assert without_times(printed) in map(without_times, blocks(tour, "console"))
-    assert blocks(tour, "console")[0] in blocks(page("README.md"), "console")
+    assert blocks(tour, "console")[1] in blocks(page("README.md"), "console")
+
+
+def test_the_example_for_ci(tmp_path):
+    execute(blocks(page("docs/ci.md"), "python")[0], tmp_path)["test_checkpointing_changes_nothing"]()
 
 
 def test_the_api_page(tmp_path):

@@ -72,8 +72,8 @@ def describe(value):
 
 
 def flags(help_text):
-    """The long options that `--help` lists."""
-    return sorted(set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", help_text, re.M)))
+    """The long options that `--help` names."""
+    return sorted(set(re.findall(r"--[\w-]+", help_text)))
 
 
 def causes(root):

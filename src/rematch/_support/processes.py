@@ -145,21 +145,23 @@ def flush_files() -> None:
             stream.flush()
 
 
-def clean_up_later(folder: str, grace: float = math.inf, last_words: str = "") -> None:
-    """Leave behind a small process that removes `folder` once the session is over.
+def clean_up_later(folder: str, grace: float = math.inf, last_words: str = "") -> list[int]:
+    """Leave behind a small process that removes `folder` once the session is over. Returns its pid, if it starts.
 
     If the session outlasts `grace` seconds, that process prints `last_words` and ends it.
     """
     with contextlib.suppress(OSError):
-        subprocess.run(
+        started = subprocess.run(
             [sys.executable, "-I", "-S", __file__, folder, str(os.getpid()), str(grace)],
             input=last_words.encode(errors="backslashreplace"),
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             stderr=None if last_words else subprocess.DEVNULL,
             env={name: value for name, value in os.environ.items() if not name.startswith("REMATCH_")},
             cwd="/",
             start_new_session=True,
         )
+        return [int(pid) for pid in started.stdout.split()]
+    return []
 
 
 def _clean_up(folder: str, caller: int, grace: float, last_words: bytes) -> None:
@@ -176,5 +178,8 @@ def _clean_up(folder: str, caller: int, grace: float, last_words: bytes) -> None
 
 if __name__ == "__main__":
     words = sys.stdin.buffer.read()
-    if os.fork() == 0:  # The user's script must not find a child that it never started.
+    if cleaner := os.fork():  # The user's script must not find a child that it never started.
+        print(cleaner)
+    else:
+        os.close(1)  # The caller reads the pipe to its end.
         _clean_up(sys.argv[1], int(sys.argv[2]), float(sys.argv[3]), words)

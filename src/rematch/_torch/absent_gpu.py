@@ -134,7 +134,7 @@ def show(forever: ExitStack, name: str, memory: int, capability: tuple[int, int]
     _keep_tensors_on_the_cpu(forever)
     if torch.distributed.is_available():
         _use_gloo(forever)
-    OnTheCpu().__enter__()  # type: ignore[no-untyped-call]
+    OnTheCpu().__enter__()
 
 
 class _Zeros(dict[str, int]):

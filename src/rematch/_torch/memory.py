@@ -59,7 +59,8 @@ def capacity(device: torch.device) -> tuple[int, int]:
     """All that the device has, and the most that this process could hold just now, beside others."""
     if device.type != "cpu":
         free, total = _module(device).mem_get_info(device)
-        return total, free + _module(device).memory_reserved(device)
+        share = getattr(_module(device), "get_per_process_memory_fraction", lambda _: 1.0)(device)
+        return total, min(free + _module(device).memory_reserved(device), int(share * total))
     import resource  # only here, since Windows has none
 
     found = re.findall(r"Mem(?:Total|Available):\s*(\d+)", Path("/proc/meminfo").read_text())

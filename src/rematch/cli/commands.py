@@ -12,6 +12,11 @@ from rematch._support.sizes import read_budget
 from rematch.cli import explain, launch, log, plan
 
 _SCRIPT = "(script.py | -m module | command) [arguments ...]"
+_EXAMPLES = """examples:
+  rematch explain train.py                # why it crashes, or whether its gradients are right
+  rematch explain --traceback job.log     # the likely causes, from a log alone
+  rematch run --memory auto train.py      # fit the memory, and recompute no more than that takes
+  rematch plan --gpu A100 train.py        # what fits a card that you do not have"""
 
 
 def _rate(word: str) -> float:
@@ -31,58 +36,69 @@ def _budget(word: str) -> str:
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(
-        prog="rematch", description="Activation checkpointing that you can trust."
+        prog="rematch",
+        description="Activation checkpointing that you can trust, for your script as it is.",
+        epilog=_EXAMPLES,
+        formatter_class=plan.HelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"rematch {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def add(name: str, summary: str, usage: str | None = None) -> argparse.ArgumentParser:
+    def add(name: str, summary: str, usage: str, epilog: str) -> argparse.ArgumentParser:
         return commands.add_parser(
-            name, help=summary, description=summary.capitalize() + ".", usage=usage, allow_abbrev=False
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            usage=usage,
+            epilog=epilog,
+            allow_abbrev=False,
+            formatter_class=plan.HelpFormatter,
         )
 
-    usage = f"rematch explain [--json FILE] [--html FILE] [--steps N] {_SCRIPT}"
-    usage += "\n       rematch explain --traceback FILE"
-    diagnose = add("explain", "find out why a script's recomputation differs from its forward", usage)
-    diagnose.epilog = (
-        "Exit status: 1 an error was found; 2 bad usage, another failure, or no checkpointed region ran; "
-        "130 interrupted; else 0."
+    diagnose = add(
+        "explain",
+        "find the cause of a crash, of wrong gradients or of running out of memory",
+        f"rematch explain [options] {_SCRIPT}\n       rematch explain --traceback FILE",
+        "example:\n  rematch explain torchrun --nproc-per-node 8 train.py\n\n"
+        "Exit status: 0 no error, 1 an error was found, 2 nothing could be checked or the script\n"
+        "failed for another reason, 130 interrupted.",
     )
     explain.add_arguments(diagnose)
     run = add(
         "run",
-        "run a script with its recomputation kept consistent",
-        f"rematch run [--memory SIZE | --plan FILE] [--check-rate R] [--leave NAME] {_SCRIPT}",
+        "train with each recomputation checked and repaired, and within a memory budget",
+        f"rematch run [options] {_SCRIPT}",
+        "example:\n  rematch run --memory auto train.py\n\n"
+        "Exit status: the script's own, and never 0 if rematch stopped it.",
     )
-    run.epilog = "Exit status: the script's own, and never 0 if rematch stopped it."
     run.add_argument(
         "--memory",
         type=_budget,
         metavar="SIZE",
-        help="recompute only as much as needed to stay within SIZE on each device: 70GiB, 90%% or auto",
+        help="recompute only what SIZE on each device requires: 70GiB, 90%% or auto",
+    )
+    run.add_argument("--plan", metavar="FILE", help="checkpoint as this plan says, not as the script does")
+    run.add_argument(
+        "--leave",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="let a repeated write to NAME stand; repeatable",
     )
     run.add_argument(
         "--check-rate",
         type=_rate,
         default=DEFAULT_CHECK_RATE,
         metavar="R",
-        help="share of calls that are compared in full, after each region's first "
-        "(default: %(default)s; 1 for all)",
+        help="the share of calls that are compared in full (default: %(default)s)",
     )
-    run.add_argument(
-        "--leave",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="let a repeated write to NAME stand, as on stock PyTorch: an attribute, a module or its class; repeatable",
+    planning = add(
+        "plan",
+        "choose the micro-batch and the checkpointing that fit a GPU, without one",
+        f"rematch plan [options] {_SCRIPT}\n       rematch plan [options] --model NAME|FOLDER|FILE.py:FACTORY",
+        "example:\n  rematch plan --gpu L4 --json plan.json train.py\n\n"
+        "Exit status: 0 a plan was found, 1 nothing fits, 2 bad usage or an unreadable script.",
     )
-    run.add_argument(
-        "--plan", metavar="FILE", help="checkpoint as this plan says, in place of the script's own way"
-    )
-    usage = (
-        f"rematch plan [options] {_SCRIPT}\n       rematch plan [options] --model NAME|FOLDER|FILE.py:FACTORY"
-    )
-    planning = add("plan", "choose the micro-batch and the checkpointing that fit", usage)
     plan.add_arguments(planning)
     return parser, {"explain": diagnose, "run": run, "plan": planning}
 

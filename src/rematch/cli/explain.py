@@ -20,20 +20,17 @@ _NODE_VARIABLES = ("NODE_RANK", "GROUP_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_R
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
-    parser.add_argument(
-        "--html", type=Path, metavar="FILE", help="write a page with the two passes side by side"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--steps",
         type=_steps,
         default=2,
         metavar="N",
         help="end the script after N optimizer steps, or `all` (default: 2)",
     )
-    parser.add_argument(
-        "--traceback", metavar="FILE", help="run nothing, and guess the cause from a saved log; - for stdin"
-    )
+    add("--traceback", metavar="FILE", help="run nothing, and guess the cause from a saved log; - for stdin")
+    add("--json", type=Path, metavar="FILE", help="write the report as JSON")
+    add("--html", type=Path, metavar="FILE", help="write a page with the two passes and the memory")
 
 
 def _steps(word: str) -> int | None:

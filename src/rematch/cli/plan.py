@@ -1,15 +1,17 @@
 """`rematch plan`: its options and exit status. Importing this module does not import torch."""
 
 import argparse
+import functools
 import gc
 import os
 import sys
+import textwrap
 from pathlib import Path
 from typing import Any
 
 from rematch.cli import plan_script
 from rematch.cli.launch import UsageError
-from rematch.planner.machine.cards import CARDS, table_name
+from rematch.planner.machine.cards import table_name
 from rematch.planner.question.checks import check_options
 from rematch.report.files import check_writable, write_text
 from rematch.report.text import size
@@ -19,6 +21,8 @@ _PLAN_OPTIONS = (
     *("gpu", "devices", "memory", "headroom", "strategy", "no_sync", "interconnect", "tflops", "bandwidth"),
     *("lora", "lora_targets", "quantize", "loss", "image_size", "offload", "node_devices"),
 )
+_RARE = {"blocks": list, "lora-targets": list, "image-size": int, "node-devices": int, "headroom": str}
+_RARE |= {"interconnect": str, "tflops": float, "bandwidth": float}
 _LISTS = ("--blocks", "--lora-targets", "--offload")
 _LAUNCHERS = (
     "python",
@@ -35,98 +39,41 @@ _LAUNCHERS = (
 )
 
 
+HelpFormatter = functools.partial(argparse.RawDescriptionHelpFormatter, max_help_position=26, width=100)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.description = (
-        "Predict the fastest micro-batch and checkpointing that fit in memory, for the job that a script trains "
-        "or for --model. Options replace what is read from the script. No GPU and no weights are needed. Exit "
-        "status: 0 a plan was found, 1 nothing fits, 2 bad usage or a script that could not be followed."
-    )
-    job = parser.add_argument_group("the job").add_argument
-    job(
-        "--model",
-        metavar="NAME|FOLDER|FILE.py:FACTORY",
-        help="in place of a script: a Hugging Face model, read from its config, or a function that builds one",
-    )
-    job("--seq-len", type=_length, metavar="N|max", help="tokens per sample, or the most that fit")
-    job("--image-size", type=int, metavar="N", help="pixels along each side of a sample's image")
-    job(
-        "--global-batch",
-        type=int,
-        metavar="N",
-        help="samples per optimizer step, over all devices (default: no gradient accumulation)",
-    )
-    job("--micro-batch", type=int, metavar="N", help="plan for this micro-batch only")
-    job(
-        "--precision",
-        metavar="NAME",
-        help="32-true, bf16-mixed, bf16-true, 16-mixed or 16-true (default: bf16-mixed; on a CPU, 32-true)",
-    )
-    job(
-        "--optimizer",
-        metavar="NAME",
-        help="adamw (default), adamw-fused, adamw-8bit, adam, adafactor, sgd or sgd-momentum",
-    )
-    job(
-        "--checkpointing",
-        metavar="NAME",
-        help="auto (default), whole-blocks (no partial recomputation), none or full",
-    )
-    job("--blocks", nargs="+", metavar="CLASS", help="classes to checkpoint and shard (default: found)")
+    """Options replace what is read from the script. The usual ones come first."""
 
-    tuning = parser.add_argument_group("fine-tuning").add_argument
-    tuning("--lora", type=int, metavar="RANK", help="freeze the model and train LoRA adapters")
-    tuning(
-        "--lora-targets", nargs="+", metavar="NAME", help="layers to adapt (default: all linear but the head)"
-    )
-    tuning(
-        "--quantize",
-        metavar="NAME",
-        help="nf4, nf4-dq or int8: store the frozen weights as bitsandbytes does",
-    )
-    tuning("--loss", metavar="NAME", help="fused: a head and loss that never hold all logits")
+    def add(name: str, metavar: str, words: str, **options: Any) -> None:
+        parser.add_argument(f"--{name}", metavar=metavar, help=words or argparse.SUPPRESS, **options)
 
-    machine = parser.add_argument_group("the machine").add_argument
-    machine(
-        "--gpu",
-        metavar="NAME",
-        help=f"{', '.join(CARDS)}; cuda or cpu times the device at hand (default: the device at hand)",
+    add("gpu", "NAME", "such as L4, A100-80GB or H100; cuda or cpu times the device at hand")
+    add("devices", "N", "data-parallel devices (default: 1)", type=int)
+    add("memory", "SIZE", "for each device, such as 44GiB (default: all that it has)")
+    add("json", "FILE", "save the plan, for `rematch run --plan`", type=Path)
+    add("check", "FILE", "exit with 1 if the script no longer fits this saved plan", type=Path)
+    add("html", "FILE", "save a page that plots memory against speed", type=Path)
+    add("model", "NAME", "in place of a script: a Hugging Face model, a folder or FILE.py:FACTORY")
+    add("seq-len", "N|max", "tokens in a sample, or the most that fit", type=_length)
+    add("global-batch", "N", "samples in an optimizer step, over all devices", type=int)
+    add("micro-batch", "N", "plan for this micro-batch only", type=int)
+    add("precision", "NAME", "32-true, bf16-mixed, bf16-true, 16-mixed or 16-true")
+    add("optimizer", "NAME", "adamw, adamw-fused, adamw-8bit, adam, adafactor, sgd or sgd-momentum")
+    add("strategy", "NAME", "single, ddp, fsdp, fsdp2, hsdp, hsdp2, zero1, zero2 or zero3")
+    add("offload", "WHAT", "keep in main memory: optimizer, weights or inputs", nargs="+")
+    add("checkpointing", "NAME", "auto, whole-blocks, none or full")
+    add("lora", "RANK", "freeze the model and train LoRA adapters", type=int)
+    add("quantize", "NAME", "nf4, nf4-dq or int8, for the frozen weights")
+    add("loss", "NAME", "fused: a head and loss that never hold all logits")
+    for name, kind in _RARE.items():
+        add(name, "", "", **({"nargs": "+"} if kind is list else {"type": kind}))
+    parser.add_argument(
+        "--sync-every-batch", dest="no_sync", action="store_false", default=None, help=argparse.SUPPRESS
     )
-    machine("--devices", type=int, metavar="N", help="data-parallel devices (default: 1)")
-    machine("--node-devices", type=int, metavar="N", help="devices in one node (default: all, up to 8)")
-    machine("--memory", metavar="SIZE", help="per device, such as 44GiB (default: all that it has)")
-    machine("--headroom", metavar="SHARE", help="share of the memory to leave free (default: by strategy)")
-    machine(
-        "--strategy",
-        metavar="NAME",
-        help="single, ddp, fsdp, fsdp2, hsdp, hsdp2, zero1, zero2 or zero3 (default: fsdp on several devices)",
-    )
-    machine("--offload", nargs="+", metavar="WHAT", help="optimizer, weights or inputs: keep in main memory")
-    machine(
-        "--sync-every-batch",
-        dest="no_sync",
-        action="store_false",
-        default=None,
-        help="gradients are reduced after every micro-batch, not accumulated under no_sync",
-    )
-    machine(
-        "--interconnect",
-        metavar="NAME|GB/S",
-        help="pcie, nvlink, infiniband, ethernet, or the GB/s that a collective reaches",
-    )
-    machine("--tflops", type=float, metavar="X", help="TFLOP/s that matrix products reach")
-    machine("--bandwidth", type=float, metavar="GB/S", help="memory bandwidth that kernels reach")
-
-    output = parser.add_argument_group("output").add_argument
-    output(
-        "--json",
-        type=Path,
-        metavar="FILE",
-        help="save the plan, for `rematch run --plan` or rematch.Plan.load",
-    )
-    output(
-        "--check", type=Path, metavar="FILE", help="exit with 1 if the script no longer fits this saved plan"
-    )
-    output("--html", type=Path, metavar="FILE", help="save a page that plots memory against speed")
+    rare = ", ".join(f"--{name}" for name in (*_RARE, "sync-every-batch"))
+    others = textwrap.fill(f"Also, in docs/planner.md: {rare}.", 100, break_on_hyphens=False)
+    parser.epilog = f"{others}\n\n{parser.epilog}"
 
 
 def _length(word: str) -> int | str:

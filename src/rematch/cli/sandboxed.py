@@ -25,8 +25,9 @@ def run(session: Session, command: list[str], seconds: float = math.inf, **optio
 
     with contextlib.ExitStack() as undo:
         os.mkdir(session.folder, 0o700)
+        cleaner = processes.clean_up_later(session.folder)  # in case this process is killed
+        undo.callback(processes.end, session.folder, cleaner)
         undo.callback(shutil.rmtree, session.folder, ignore_errors=True)
-        processes.clean_up_later(session.folder)  # in case this process is killed
         sandbox = Sandbox(session.folder)
         undo.callback(sandbox.close)
         for number in signal.SIGTERM, signal.SIGHUP:

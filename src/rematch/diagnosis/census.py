@@ -177,15 +177,17 @@ class Census:
         self, weights: list[Tensor], nodes: list[Any], current: list[tuple[Tensor, _Variable]]
     ) -> None:
         """They are as wide as a loss's input, or as a matrix with many rows whose result no other matrix takes."""
-        shapes = [weight.shape for weight in weights if weight.dim() == 2]
+        shapes = [weight.shape for weight in weights if _storage(weight) and weight.dim() == 2]
         widths = {rows for rows, columns in shapes if rows >= 4 * columns} - {shape[1] for shape in shapes}
         for node in nodes:
             if node.name().startswith("NllLossBackward"):
                 self.has_cross_entropy = True
-                widths |= {tensor.shape[-1] for tensor in autograd.saved_by(node) if tensor.dim() == 2}
+                widths |= {
+                    one.shape[-1] for one in autograd.saved_by(node) if _storage(one) and one.dim() == 2
+                }
         saved = [(tensor, _Variable()) for node in nodes for tensor in autograd.saved_by(node)]
         for tensor, variable in current + saved:
-            width = tensor.shape[-1] if not tensor.is_nested and tensor.dim() > 1 else 0
+            width = tensor.shape[-1] if _storage(tensor) and tensor.dim() > 1 else 0
             if (
                 width in widths
                 and width >= _LEAST_VOCABULARY

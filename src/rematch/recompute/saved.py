@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rematch._torch import devices, distributed
 from rematch._torch import tensors as internals
-from rematch._torch.autograd import node_name, node_number, nodes_made
+from rematch._torch.autograd import is_custom, node_name, node_number, nodes_made
 from rematch._torch.threadstate import Unobserved, without_autocast
 from rematch.recompute import fingerprint, frames
 from rematch.recompute.fingerprint import Fingerprint
@@ -160,6 +160,8 @@ class Recorder:
             def is_readable(at: int) -> bool:
                 return at not in self.dropped and is_usable(at) and internals.local(tensors[at]) is not None
 
+            if self.in_full and witnesses is not None and (workspaces := self._workspaces(saves)):
+                witnesses.learn_scratch(saves.forms, workspaces)
             if self.in_full or witnesses is None:
                 self._take(saves, dict.fromkeys(filter(is_usable, range(len(tensors)))))
             if witnesses is not None and tensors:
@@ -177,6 +179,20 @@ class Recorder:
                 if not self.in_full:
                     self._take(saves, dict.fromkeys(filter(is_usable, ends)))
         return saves
+
+    def _workspaces(self, saves: PassRecord) -> set[int]:
+        """Bytes that one of torch's own ops saves beside its result, as an RNN does. Their gaps hold stale memory.
+
+        An experiment would often miss that, since a replay may get the same stale memory again.
+        """
+        details = saves.details.items()
+        ops = {
+            self.nodes[at]
+            for at, saved in details
+            if saved.is_result and not is_custom(self.tensors[at].grad_fn)
+        }
+        flat = (at for at, saved in details if (len(saved.form[0]), saved.form[1]) == (1, torch.uint8))
+        return {at for at in flat if self.nodes[at] in ops and saves[at].path is None}
 
     def of_routine_forward(self) -> PassRecord | None:
         """A cheaper `of_forward`. None if the forward departed from `routine` or overwrote a saved tensor."""

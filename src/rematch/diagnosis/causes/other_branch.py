@@ -68,17 +68,17 @@ class Caller(NamedTuple):
     def key(self) -> tuple[type, CodeType, int]:
         return type(self.module), self.frames[0].f_code, self.frames[0].f_lineno
 
-    def switches(self) -> Iterator[tuple[dict[str, Any], str]]:
+    def switches(self) -> Iterator[tuple[dict[str, Any], str, bool]]:
         """The flags that this code reads: on `self`, on a config of its, or among the globals and theirs."""
         for frame in self.frames:
-            used, own = mentions(frame.f_code), attributes_of(frame.f_locals.get("self"))
-            holders = [own.get(name) for name in used.names] + [
-                frame.f_globals.get(name) for name in used.globals
-            ]
-            for scope in own, frame.f_globals, *map(attributes_of, holders):
-                for name in filter(_SWITCH.match, sorted({*used.names, *used.globals})):
-                    if type(scope.get(name)) is bool:
-                        yield scope, name
+            used, owner, outer = mentions(frame.f_code), frame.f_locals.get("self"), frame.f_globals
+            holders = [owner, *map(attributes_of(owner).get, used.names), *map(outer.get, used.globals)]
+            for name in filter(_SWITCH.match, sorted({*used.names, *used.globals})):
+                if type(outer.get(name)) is bool:
+                    yield outer, name, outer[name]
+                for holder in holders:
+                    if type(setting := inspect.getattr_static(holder, name, None)) is bool:
+                        yield attributes_of(holder), name, setting
 
 
 class _Pass(NamedTuple):
@@ -108,16 +108,18 @@ class _Hermetic(DispatchMode):
 
 
 def compare(caller: Caller, call: Call) -> Finding | None:
-    switches = list({(id(scope), name): (scope, name) for scope, name in caller.switches()}.values())
+    switches = list({(id(switch[0]), switch[1]): switch for switch in caller.switches()}.values())
     if not switches or (run := _runner(caller)) is None or (checkpointed := run(True)) is None:
         return None
-    for scope, name in switches:
-        setting = scope[name]
+    for scope, name, setting in switches:
+        is_own = name in scope  # Otherwise the flag is the class's.
         try:
             scope[name] = not setting
             plain = run(True)
         finally:
             scope[name] = setting
+            if not is_own:
+                del scope[name]
         if plain is None or plain.checkpoints >= checkpointed.checkpoints:
             continue
         gap, is_narrow = _gap(checkpointed, plain), _is_narrow(plain)

@@ -71,7 +71,7 @@ def _solve(
 
     Few of the limits on memory bind, so they are added as solutions break them.
     """
-    count, unit, scale = len(owners), max(times.max(), 1e-12), max(np.abs(effects).max(), 1.0)
+    count, unit, scale = len(owners), max(times.max(), 1e-12) / 10_000, max(np.abs(effects).max(), 1.0)
     one_each = csr_array((np.ones(count), (owners, np.arange(count))), shape=(owners.max() + 1, count + 1))
     excess = LinearConstraint(np.c_[times / unit, -np.ones(len(times))], -np.inf, slack / unit)
     rows = [int(room.argmin())]
@@ -82,7 +82,7 @@ def _solve(
         result = milp(
             np.r_[times[0] / unit * 1e-3, 1],  # Among equals, the least work for the device.
             constraints=[LinearConstraint(one_each, 1, 1), excess, fits],
-            integrality=np.r_[np.ones(count), 0],
+            integrality=np.ones(count + 1),  # With a continuous variable HiGHS prints lines of its own.
             bounds=Bounds(0, np.r_[np.ones(count), np.inf]),
             options={"mip_rel_gap": _GAP, "node_limit": _NODE_LIMIT},
         )
