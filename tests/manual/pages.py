@@ -34,13 +34,14 @@ def execute(script, folder):
 def diagnosis(script, folder):
     """How many calls were checked, and the findings as `rematch explain train.py` prints them."""
     has_ranks = "init_process_group" in script
-    if has_ranks or "checkpoint_wrapper" in script:  # These need the command.
+    # Only the command starts ranks or a second run. In this process, other tests' tensors would be counted.
+    if has_ranks or "checkpoint_wrapper" in script or "MemoryError" in script:
         (folder / "train.py").write_text(script + "torch.distributed.barrier()\n" * has_ranks)
         launcher = TWO_RANKS * has_ranks
         done = python("-m", "rematch", "explain", "--json", "report.json", *launcher, "train.py", cwd=folder)
         found = re.findall(r"^(?:error|note)\[.*\n(?:  .*\n)+", done.stdout, re.M)
         return json.loads((folder / "report.json").read_text())["regions_checked"], "".join(found)
-    with contextlib.suppress(RuntimeError, MemoryError), rematch.explain() as report:
+    with contextlib.suppress(RuntimeError), rematch.explain() as report:
         execute(script, folder)
     with contextlib.chdir(folder):
         return report.regions_checked, "".join(f"{finding}\n" for finding in report.findings)
