@@ -1,4 +1,5 @@
 import os
+import signal
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -12,6 +13,8 @@ from rematch.policies.notices import Notices, own_faults
 from rematch.policies.short_path import Run
 
 pytest.register_assert_rewrite("trials")
+# A shell starts a background job with Ctrl-C ignored, which the tests of Ctrl-C and their children would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

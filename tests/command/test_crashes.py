@@ -16,7 +16,7 @@ with open("runs.txt", "a") as runs:
 model = nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
 average = {name: weight.clone() for name, weight in model.state_dict().items()}
 apply_activation_checkpointing(model, check_fn=lambda module: module is model[0])
-model(torch.randn(2, 4)).sum().backward()
+model(torch.randn(2, 4, requires_grad=True)).sum().backward()
 for name, weight in model.named_parameters():
     average[NAME].lerp_(weight.detach(), 0.1)
 """

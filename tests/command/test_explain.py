@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from core.parts import needs_torch
+from rematch._torch.autograd import TELLS_SAVED
 
 JSON = ("--json", "report.json")
 JOB = Path(__file__).with_name("job.py").read_text().splitlines()
@@ -46,7 +47,8 @@ def test_a_fault_is_reported_and_the_script_is_ended_without_its_handlers(desk):
     (finding,) = report.pop("findings")
     counts = {"regions_checked": 4, "regions_skipped": 0, "steps": 2, "graphs_checked": 0}
     assert [site["calls"] for site in report.pop("sites")] == [1, 1]
-    assert report.pop("memory")["checkpointed_share"] > 0.5
+    share = report.pop("memory")["checkpointed_share"]
+    assert share > 0.5 if TELLS_SAVED else share is None
     assert report == {"schema": 1, **counts, "ranks": [0], "exit_status": 1}
     expected = {
         "severity": "error",

@@ -144,6 +144,7 @@ def test_the_account_is_within_5_percent_of_the_devices_count(on):
     assert account.total("inputs" if on else "activations") >= 8 * 2048 * 32 * 4
 
 
+@needs_torch("2.13")
 def test_a_run_that_succeeds_has_its_account_and_the_checkpointed_share():
     with rematch.explain() as report:
         fit(Net(4, on=True), 256)

@@ -16,6 +16,9 @@ from core.home_made import Plain
 from core.parts import call
 from trials import faults, heard, outcome, reference, small_heap, train, unequal
 
+if torch.__version__ < "2.4":
+    pytest.skip("needs torch 2.4, for custom ops", allow_module_level=True)
+
 WIDTH, ROWS, START = 48, 64, 4
 
 

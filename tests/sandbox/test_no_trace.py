@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from core.parts import needs_torch
 from processes import finish, python, start, torchrun
 from rematch.sandbox.overlay import LARGEST_COPIED
 
@@ -152,6 +153,7 @@ def test_a_program_that_needs_its_own_writes_ends_the_command(project):
     project.control()
 
 
+@needs_torch("2.5")
 def test_a_shell_script_as_the_launcher(project):
     write(project, "", end=TRAIN)
     (project.folder / "train.sh").write_text(

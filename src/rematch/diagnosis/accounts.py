@@ -198,8 +198,8 @@ class Accounts:
         saved = {storage: size for _, found in outside for storage, size in found.items()}
         kept = sum(size for storage, size in saved.items() if storage.expired())  # Weights are still there.
         dropped = sum(entry.row.dropped_bytes for entry in entries)
-        if self.memory is not None and dropped:
-            self.memory.checkpointed_share = dropped / (dropped + kept)
+        if self.memory is not None:
+            self.memory.checkpointed_share = dropped / max(dropped + kept, 1)
         if not dropped or kept < (_FEW - 1) * dropped or (module := entries[0].where.module) is None:
             return
         with suppress(ValueError):  # The model has too many blocks.

@@ -51,7 +51,7 @@ class MemoryAccount:
     foreign_bytes: int = 0  # other processes, and the driver's context
     requested_bytes: int = 0  # by the allocation that failed
     growth_bytes: int = 0  # in each of the latest backward passes
-    checkpointed_share: float = 0.0  # of the activations
+    checkpointed_share: float | None = None  # of the activations, if the whole graph could be read
     is_evaluating: bool = False  # a model in eval mode is building a graph
     is_in_optimizer: bool = False
     steps_on_copies: bool = False  # as torch's `foreach` optimizers do
