@@ -198,7 +198,7 @@ class Accounts:
         saved = {storage: size for _, found in outside for storage, size in found.items()}
         kept = sum(size for storage, size in saved.items() if storage.expired())  # Weights are still there.
         dropped = sum(entry.row.dropped_bytes for entry in entries)
-        if self.memory is not None:
+        if self.memory is not None and (dropped or self.memory.checkpointed_share is None):
             self.memory.checkpointed_share = dropped / max(dropped + kept, 1)
         if not dropped or kept < (_FEW - 1) * dropped or (module := entries[0].where.module) is None:
             return
