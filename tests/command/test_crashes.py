@@ -1,9 +1,11 @@
 """A crash is blamed on checkpointing, or cleared of it, only with evidence. And `--traceback`, which has none."""
 
 import subprocess
+import sys
 
 import pytest
 
+from core.parts import needs_torch
 from rematch.cli import log
 
 WRAPPED = """
@@ -54,6 +56,31 @@ def test_run_adds_the_account_to_an_error_of_memory(desk):
     )
     printed = desk.rematch("run", "train.py", status=1)
     assert "error[out-of-memory]" in printed and "16.0 MiB, is held by `kept`" in printed
+
+
+CAPPED = """
+import resource, torch
+from torch import nn
+
+layers = nn.ModuleList(nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64)) for _ in range(24))
+model = type("Model", (nn.Module,), {"forward": lambda self, x: [x := x + each(x) for each in layers][-1]})()
+model.layers, optimizer = layers, torch.optim.SGD(layers.parameters(), 1e-3)
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (140 << 20),) * 2)
+for step in range(5):
+    model(torch.randn(2048, 64)).square().mean().backward()
+    optimizer.step()
+"""
+
+
+@needs_torch("2.13")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and a limit on the address space")
+def test_main_memory_that_really_runs_out_is_explained_and_the_advice_works(desk):
+    """No setting of malloc's helps here, and the account must be taken with next to no memory left."""
+    desk.write("train.py", CAPPED)
+    printed = desk.rematch("explain", "train.py", status=1)
+    assert "error[out-of-memory]" in printed and "rematch run --memory auto" in printed
+    assert "adds no checkpoint" not in desk.rematch("run", "--memory", "auto", "train.py", status=0)
 
 
 def test_memory_is_checked_before_the_script_starts(desk):

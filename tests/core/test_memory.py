@@ -134,6 +134,19 @@ def test_kept_calls_take_the_short_path(on, monkeypatch):
     assert sum(site.short_calls for site in made[0]._sites) >= 3
 
 
+def test_the_summary_counts_only_the_calls_of_a_block_that_checkpoints_inside(capsys):
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Layer()
+
+        def forward(self, x):
+            return call(True, self.inner, x)
+
+    Job(rows=[64], depth=3, layer=Outer).run(on=False, memory=AMPLE)
+    assert "kept 0% of 3 checkpointed calls" in capsys.readouterr().err
+
+
 def test_without_the_option_every_call_is_recomputed():
     with rematch.enabled():
         assert Job(rows=[64] * 5, depth=2).run().recomputed == [1] * 5

@@ -172,3 +172,22 @@ def test_a_frozen_weight_that_is_offloaded_after_the_forward():
 
     job = stack_job(lambda: Frozen(WIDTH, WIDTH), loaded)
     trial(job).assert_repaired("raises", "parameter-swap", "middle.weight")
+
+
+def test_a_write_after_the_last_saved_tensor_is_shown_on_its_own_line():
+    class Balanced(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(WIDTH, WIDTH)
+            self.register_buffer("shift", torch.zeros(WIDTH))
+
+        def forward(self, x):
+            y = (self.linear(x) + self.shift).tanh()
+            self.shift += 0.5
+            return y
+
+    def job(on):
+        return train(nn.ModuleList([Balanced(), Balanced()]), lambda model: through(model, on))
+
+    finding = trial(job).assert_repaired("grad", "module-state", "shift")
+    assert source_of(finding, "by the forward itself") == "self.shift += 0.5"

@@ -25,6 +25,7 @@ class _HeapInfo(ctypes.Structure):
     ]
 
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 _heap_info: Any = None
 with suppress(OSError, AttributeError, TypeError):  # Only glibc has it, from 2.33 on.
     _heap_info = ctypes.CDLL(None).mallinfo2
@@ -53,6 +54,18 @@ def usage(device: torch.device) -> Usage:
     with open("/proc/self/status", "rb") as file:
         peak, now = (int(found) << 10 for found in re.findall(rb"Vm(?:HWM|RSS):\s*(\d+)", file.read()))
     return Usage(max(now - (_heap_info().free if _heap_info else 0), 0), peak)
+
+
+def bypass_heap(is_on: bool) -> None:
+    """Have a freed CPU tensor's memory go back to the system, at the price of page faults.
+
+    glibc comes to put blocks of up to 32 MiB on its heap, where holes can double the memory of a training step.
+    """
+    if _heap_info:
+        libc, largest = ctypes.CDLL(None), 64 << 10 if is_on else 32 << 20
+        libc.mallopt(_M_MMAP_THRESHOLD, largest)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * largest)
+        libc.malloc_trim(0)
 
 
 def capacity(device: torch.device) -> tuple[int, int]:

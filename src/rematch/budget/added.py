@@ -20,10 +20,9 @@ from rematch._torch.wrappers import unwrap
 from rematch.budget.holding import KeptCall
 from rematch.diagnosis.describe.naming import module_path
 from rematch.diagnosis.reporter import Reporter
-from rematch.engines.base import Policy
+from rematch.engines.base import Policy, Stop
 from rematch.policies import active
 from rematch.policies.short_path import Run
-from rematch.recompute.attempt import Attempt
 from rematch.recompute.writes import undo
 from rematch.report.finding import Finding
 
@@ -126,19 +125,21 @@ class AddedCheckpoints:
                     calls[0].unpin_and_evict()
                     return output
                 if len(calls) != 1 or calls[0].is_kept:
-                    self._refuse(block, obstacle, is_told=len(calls) < 2)
+                    self._refuse(block, obstacle, calls)
                     return output
         finally:
             self.trial, self._reporter.is_trial = None, False
         # That forward has left nothing for backward, so it is taken back and runs again as the script has it.
         undo(calls[0].region.state.changes())
         rewind()
-        self._refuse(block, obstacle, is_told=True)
+        self._refuse(block, obstacle, calls[:1])
         return function(*values)
 
-    def _refuse(self, block: nn.Module, obstacle: str, is_told: bool) -> None:
+    def _refuse(self, block: nn.Module, obstacle: str, calls: list[KeptCall]) -> None:
         self._forget(id(block))
-        if is_told:
+        if calls:
+            calls[0].leave_out_of_summary()
+        if len(calls) < 2:  # More are the script's own checkpoints, which need no remark.
             self._tell(f"added {type(block)}", f"adds no checkpoint to `{module_path(block)}`: {obstacle}")
 
     def _obstacle(self, calls: list[KeptCall], values: tuple[Any, ...]) -> str:
@@ -159,13 +160,15 @@ class AddedCheckpoints:
             for change in region.state.changes()
         ):
             return "it overwrites an input or a large tensor"
-        if not calls[0].room.could_hold(
-            3 * calls[0].bytes
-        ):  # the forward's tensors, the trial's, and scratch
+        # The trial needs room for the forward's tensors, its own, and scratch.
+        if not calls[0].room.could_hold(3 * calls[0].bytes):
             calls[0].unpin_and_evict()
         outcome = self.policy.recompute(region, calls[0].frame.as_inputs(list(values)))
-        if not isinstance(outcome, Attempt):
-            return "its recomputation differs from its forward"
+        if outcome is None:
+            return "rematch could not check it"
+        if isinstance(outcome, Stop):
+            is_full = devices.is_out_of_memory(outcome.error)
+            return "memory ran out in its trial" if is_full else "its recomputation differs from its forward"
         outcome.release()
         region.site.backwards = 0  # The trial was no backward pass, and must not shorten the first checks.
         return ""

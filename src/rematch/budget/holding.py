@@ -82,7 +82,7 @@ class KeptCall(Holding):
         elements = sum(tensor.numel() for tensor in inputs)
         self.moment, self._allowance = room.begin(known.forecast, elements, last_bytes)
         self._stop: Any = devices.stopwatch()
-        self._timed = Timed(float)
+        self._timed, self._is_summarised = Timed(float), True
 
     def __del__(self) -> None:
         self.room.kept += self._offloaded - self._counted
@@ -138,6 +138,11 @@ class KeptCall(Holding):
         self.is_pinned = False
         self.evict()
 
+    def leave_out_of_summary(self) -> None:
+        """For a trial that has failed: the script has no such call."""
+        self._is_summarised, self._timed.seconds = False, float
+        self.room.calls -= 1
+
     def offload(self) -> None:
         if self.room.device.type != "cpu" and not (self.is_kept or self.was_unpacked or self._offloaded):
             with Unobserved():
@@ -161,7 +166,7 @@ class KeptCall(Holding):
             self.room.in_backward()
             if self.agreement is not None and not (self.is_agreed or self.region.in_forward):
                 self.agreement.reach(self, self.room.device)
-            self.room.kept_calls += self.is_kept
+            self.room.kept_calls += self.is_kept and self._is_summarised
         if not self.is_kept:
             return None
         tensor: Tensor = holder.handles[KEPT]

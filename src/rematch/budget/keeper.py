@@ -104,6 +104,7 @@ class Keeper(Budget):
         self.policy.budget = self.added.policy.budget = self
         loss.install(undo, lambda *args: bool(self.policy.shield(self._wants_pieces, *args)))
         undo.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+        undo.callback(self._close_rooms)
         undo.callback(self.summarise)
         undo.callback(atexit.unregister, self.summarise)
 
@@ -119,6 +120,10 @@ class Keeper(Budget):
             if self.rooms[device] is None:
                 self.tell(device.type, f"cannot measure the memory of {device.type}, and keeps nothing there")
         return self.rooms.get(device)  # type: ignore[arg-type]
+
+    def _close_rooms(self) -> None:
+        for room in filter(None, self.rooms.values()):
+            room.close()
 
     def cannot_keep(self, what: str) -> None:
         self.tell("engine", f"has nothing to keep {what}, which is recomputed as it is without the option")
@@ -176,9 +181,8 @@ class Keeper(Budget):
         if self._process != os.getpid():
             self._process = os.getpid()
             atexit.register(self.summarise)
-            multiprocessing.util.Finalize(
-                None, self.summarise, exitpriority=0
-            )  # A forked worker skips `atexit`.
+            # A forked worker skips `atexit`.
+            multiprocessing.util.Finalize(None, self.summarise, exitpriority=0)
         if torch.is_grad_enabled() and model not in self._models:
             self._models[model] = True
             self._largest_weight = max(

@@ -19,6 +19,7 @@ _USED = 0.99  # of the budget
 # Shares of the device's available memory that are left free, for fragments and for NCCL's and cuBLAS's own.
 _MARGIN, _MARGIN_PER_RETRY, _MOST_MARGIN = 0.05, 0.02, 0.3
 _AUTO_ON_A_CPU = 0.9  # of what is available, since the kernel kills a process that takes the rest
+_HEAP_SHARE = 0.25  # of a CPU's room; a job that takes more cannot afford the holes in malloc's heap
 _TIMED_PASSES = 8
 _MOST_CALLS = 8192  # in one pass; a loop that never calls backward must not fill a list
 
@@ -80,8 +81,23 @@ class Room:
         self._pass: _Pass | None = None
         self._ends_with = -1  # the backward pass at whose end `_pass` ends
         self._timed: deque[tuple[Seconds, list[Timed]]] = deque(maxlen=_TIMED_PASSES)
-        self._retries = memory.usage(device).retries
+        usage = memory.usage(device)
+        self._retries = usage.retries
         self._read_budget()
+        self._heap_limit = usage.now + _HEAP_SHARE * (self.budget - usage.now)
+        self.bypasses_heap = False
+
+    def _usage(self) -> memory.Usage:
+        usage = memory.usage(self.device)
+        if self.device.type == "cpu" and not self.bypasses_heap and usage.peak > self._heap_limit:
+            self.bypasses_heap = True
+            memory.bypass_heap(True)
+        return usage
+
+    def close(self) -> None:
+        if self.bypasses_heap:
+            self.bypasses_heap = False
+            memory.bypass_heap(False)
 
     def _read_budget(self) -> None:
         """Another process may take memory, or give it back."""
@@ -108,7 +124,7 @@ class Room:
 
         `last_bytes` is what the call before it saved.
         """
-        usage = memory.usage(self.device)
+        usage = self._usage()
         if self._pass is None:
             self._read_budget()
             self._pass = _Pass(usage._replace(now=usage.now - self.kept), peak=usage.peak)
@@ -155,7 +171,7 @@ class Room:
 
     def make_room(self, needed: int) -> None:
         """For bytes that are about to be allocated."""
-        usage, kept = memory.usage(self.device), self.kept
+        usage, kept = self._usage(), self.kept
         now, limit = usage.now, self._limit_at(usage)
         if now + needed > limit:
             self.shrink_to(max(kept + limit - now - needed, 0))
@@ -180,7 +196,7 @@ class Room:
         current.peak, self.peak = peak, max(self.peak, peak)
 
     def _end_pass(self) -> None:
-        (ended, self._pass), usage = (self._pass, None), memory.usage(self.device)
+        (ended, self._pass), usage = (self._pass, None), self._usage()
         if usage.retries > self._retries:
             self._retries, self._margin = usage.retries, min(self._margin + _MARGIN_PER_RETRY, _MOST_MARGIN)
         if ended is None:
@@ -219,7 +235,7 @@ class Room:
                 sum(time for time, is_so in calls if is_so is wanted) for wanted in (True, False)
             )
             words += (
-                f"; recomputing takes about {spent / total:.0%} of forward and backward, "
+                f"; recomputing now takes about {spent / total:.0%} of forward and backward, "
                 f"against {(spent + spared) / (total + spared):.0%} with nothing kept"
             )
         return words

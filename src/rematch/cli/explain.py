@@ -123,8 +123,11 @@ def _ending(outcome: Outcome, doubt: str) -> list[str]:
     elif not outcome.saw_torch:
         lines.append("no Python that rematch covers imported torch; it covers those of its own environment")
     elif not (report.findings or report.regions_checked or report.regions_skipped):
-        later = "; if it starts later, raise --steps" if outcome.ended_by_rematch else ", and call backward"
-        lines.append(f"turn checkpointing on, with the model in training mode{later}")
+        lines.append("to have it checked, turn checkpointing on, and call backward in training mode")
+        if outcome.ended_by_rematch:
+            lines.append(
+                "ended the script there; if checkpointing starts or memory runs out later, add `--steps all`"
+            )
     elif outcome.ended_by_rematch and report.regions_checked and not report.errors:
         lines.append(
             "ended the script there. A fault may start later, after a warm-up or when a schedule moves: "

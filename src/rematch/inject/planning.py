@@ -73,7 +73,7 @@ class Planning:
         try:
             check_requirements()
         except ImportError as error:
-            self.refuse(error)
+            self.refuse(error, is_scripts=False)
         from rematch.planner.script.follower import follow
         from rematch.planner.script.reading import Seen
 
@@ -132,10 +132,11 @@ class Planning:
             self._jobs.put(read)
         self._wait()
 
-    def refuse(self, reason: Exception | str) -> NoReturn:
+    def refuse(self, reason: Exception | str, is_scripts: bool = True) -> NoReturn:
         self._fall_back(str(reason))
         processes.ignore_signals()
-        self.session.leave(ANSWER, {"error": f"{last_user_line(traceback.extract_stack())}{reason}"})
+        where = last_user_line(traceback.extract_stack()) if is_scripts else ""
+        self.session.leave(ANSWER, {"error": f"{where}{reason}"})
         self._wait()
 
     def _plan(self, read: Callable[[], ScriptJob]) -> None:

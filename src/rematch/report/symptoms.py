@@ -44,7 +44,7 @@ GUESSES = {
     ),
     Cause.MODULE_STATE: (
         "a module changes between forward and backward: an attribute, an adapter, `training` or `requires_grad`",
-        "call backward before you change the module",
+        "change the module after backward, and not in or after its forward",
     ),
     Cause.MUTATED_ARGUMENT: (
         "an argument changes after the forward has read it, as a KV cache does, or an input under an in-place op",

@@ -30,7 +30,10 @@ def note_recomputation(error: BaseException, block: str, held: int) -> None:
 def account_of(error: BaseException) -> MemoryAccount:
     """The traceback's frames still hold what was alive at the failure."""
     stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
-    others = [value for value in gc.get_objects() if issubclass(type(value), _FOUND_ANYWHERE)]
+    try:
+        others = [value for value in gc.get_objects() if issubclass(type(value), _FOUND_ANYWHERE)]
+    except MemoryError:  # That list takes megabytes. Where main memory has run out, the frames must do.
+        others = []
     account = Census(stack, others).account(is_on_cpu=not isinstance(error, torch.cuda.OutOfMemoryError))
     if (recomputation := getattr(error, _RECOMPUTATION, None)) and recomputation.bytes:
         account.holders = sorted([*account.holders, recomputation], key=lambda holder: -holder.bytes)
@@ -58,7 +61,7 @@ def finding(error: BaseException, account: MemoryAccount, is_short: bool = False
             - account.total(),
         }
         notes += [f"{size(held)} {words}" for words, held in extras.items() if 20 * held > account.total()]
-        if account.growth_bytes:
+        if 100 * account.growth_bytes > account.total():
             notes.append(f"the memory in use grew by {size(account.growth_bytes)} in each of the last passes")
     return Finding(
         Cause.OUT_OF_MEMORY,

@@ -22,6 +22,7 @@ from rematch.report.finding import Finding
 from rematch.state.change import Aspect, Change, Path, Root
 from rematch.state.kinds.ambient import AUTOCAST
 from rematch.state.kinds.streams import DEFAULT_GENERATOR, TRACKER
+from rematch.state.search.code import by_line
 
 _labels: Any = WeakIdKeyDictionary()  # by the module that owns a place. No user's `__eq__` may be run.
 _numbers: Any = WeakIdKeyDictionary()  # by model
@@ -81,7 +82,10 @@ def writer(trace: OpTrace, change: Change) -> frames.Line | None:
     """The line inside the region that changes this place."""
     names = path_names(change.path)
     op = touching(trace, change, writes=True)
-    assigned = locate.mentioning(trace.lines, names, assigns=True)
+    # A traced pass ends at its last saved tensor, so it may not have reached the line.
+    codes = dict.fromkeys(line.code for line in trace.lines)
+    written = [*trace.lines, *(frames.Line(code, number) for code in codes for number in by_line(code))]
+    assigned = locate.mentioning(written, names, assigns=True)
     if op is not None and (op.stack.lines or assigned is None):
         return locate.innermost(op.stack)
     return assigned or locate.mentioning(trace.lines, names)

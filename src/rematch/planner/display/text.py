@@ -18,8 +18,8 @@ _RANGE = (
     " The range is the error on published A100 and H100 runs: no run checks other cards, ZeRO or offloading."
 )
 _USE = (
-    "To train with it, save it (`--json plan.json`). Then use `rematch run --plan plan.json train.py`, or call "
-    '`rematch.Plan.load("plan.json").apply(model)`.'
+    "To train with it, give the file from `--json FILE` to `rematch run --plan FILE SCRIPT`, or call "
+    "`rematch.Plan.load(FILE).apply(model)`."
 )
 _WIDTH = 110
 
