@@ -112,7 +112,7 @@ def tangents(is_mended, reentrant=False):
     [
         (frozen, "incompatible-op", "only the tensors that require grad"),
         (keywords, "incompatible-op", "use_reentrant=False"),
-        pytest.param(tangents, "ambient-mode", "a pass of its own", marks=[FORWARD_AD, needs_torch("2.5")]),
+        pytest.param(tangents, "ambient-mode", "a pass of its own", marks=[FORWARD_AD, needs_torch("2.13")]),
         pytest.param(
             functools.partial(tangents, reentrant=True),
             "incompatible-op",

@@ -257,6 +257,7 @@ PARTS = """
 
 
 def test_a_loop_of_several_parts_with_a_loss_in_pieces(folder, monkeypatch):
+    pytest.importorskip("safetensors")
     write(PARTS)
     text, made = plan("--gpu", "cpu", "--micro-batch", "4", "--checkpointing", "full", "train.py")
     assert (
