@@ -146,8 +146,14 @@ def _halving_line(
     steps = list(dis.get_instructions(code))
     holders = {name} if is_variable else set()  # the variables that have the value
     has_value, method, numbers = False, "", list[object]()
+    # From Python 3.12 on, a comprehension's loop is part of its function. Its stores and pops end no statement.
+    looped = {step.argval for step in steps if step.opname == "LOAD_FAST_AND_CLEAR"}
     for at, step in enumerate(steps):
         words = step.argval if type(step.argval) is tuple else (step.argval,)
+        if step.opname.startswith("STORE"):
+            words = tuple(word for word in words if word not in looped)
+        if not words or (step.opname == "POP_TOP" and steps[at - 1].opname == "END_FOR"):
+            continue
         operator = _operator(step) or (method if step.opname.startswith("CALL") and numbers else "")
         if step.opname.startswith("STORE"):
             holders.update(words[:1] * has_value)
