@@ -15,6 +15,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -23,7 +24,7 @@ import transformers
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 from stacks.architectures import job
-from trials import Trial, differences, shallow_backward, snapshot, trial
+from trials import Trial, differences, outcome, shallow_backward, snapshot, trial
 
 MODEL, STEPS = "HuggingFaceTB/SmolLM2-135M", 3
 FAMILIES = {
@@ -36,7 +37,8 @@ FAMILIES = {
     "vision": "vit deit swin swinv2 dinov2 beit vit_mae clip_vision_model siglip_vision_model",
     "audio": "whisper wav2vec2 hubert wavlm wav2vec2-conformer",
 }
-GOOD = ("healthy", "true alarm, repaired")
+ROUNDS = "healthy, apart from rounding in autocast's cache"
+GOOD = ("healthy", "true alarm, repaired", ROUNDS)
 
 
 def verdict(result: Trial) -> str:
@@ -51,6 +53,15 @@ def verdict(result: Trial) -> str:
     return "FALSE ALARM" if result.report.errors else "healthy"
 
 
+def agrees_without_cache(training: Callable[[bool], dict]) -> bool:
+    """A reentrant call makes its input a leaf. Autocast caches a leaf's cast, so its gradients add up in 16 bits."""
+    torch.set_autocast_cache_enabled(False)
+    try:
+        return not differences(outcome(training, on=False), outcome(training))
+    finally:
+        torch.set_autocast_cache_enabled(True)
+
+
 def architectures(names: list[str], bf16: bool, device: str) -> bool:
     counts: Counter[str] = Counter()
     if device == "sim":
@@ -62,8 +73,10 @@ def architectures(names: list[str], bf16: bool, device: str) -> bool:
             with shallow_backward():
                 training = job(name, bf16=bf16, reentrant=mode == "reentrant", device=device)
                 result = trial(training, check_rate=1)
-            counts[verdict(result)] += 1
-            print(f"{name:22}{mode:15}{verdict(result)}", flush=True)
+                if (found := verdict(result)) == "MISSED" and bf16 and agrees_without_cache(training):
+                    found = ROUNDS
+            counts[found] += 1
+            print(f"{name:22}{mode:15}{found}", flush=True)
             for label, faults in (("stock", result.stock), ("run", result.repaired)):
                 if faults:
                     print(f"    {label}: {len(faults)} differences, first: {faults[0][:200]}")

@@ -77,7 +77,14 @@ def load():
     vars(module).update(
         {name: _as_torchs_own(value) for name, value in _like_torch_cuda(native, generators).items()}
     )
+    native.kernels = torch.library.Library("aten", "IMPL")  # They last as long as this object.
+    native.kernels.impl("histc", _histc, "PrivateUse1")
     return native
+
+
+def _histc(values, *args):
+    """CUDA's takes integers, which transformers' routers give to any accelerator. The CPU's does not."""
+    return torch.histc(values.cpu().double(), *args).to(values.device, values.dtype)
 
 
 def _as_torchs_own(value):

@@ -605,6 +605,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
     m.impl(name, boxed<launch>());
 }
 
+// `copy` resolves a conjugate view itself. torch's fallback would do that by copying, and so never end.
+TORCH_LIBRARY_IMPL(aten, Conjugate, m) { m.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+
 TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, m) { m.fallback(torch::CppFunction::makeFallthrough()); }
 
 // CUDA's lists of the ops that run in half precision, and in float32.
