@@ -21,6 +21,7 @@ ROOT = Path(__file__).resolve().parent.parent
 MEASUREMENTS = str(ROOT / "benchmarks" / "gpu_measurements.py")  # Only child processes import torch.
 ROW = "gpu-check row: "  # starts a line of a part's output that is meant for the table
 GRACE = 3  # seconds in which an interrupted part may say how far it got
+WITHOUT_A_GPU = 3  # times as long as on a GPU that a part may take
 RECIPE_PACKAGES = ("lightning", "jsonargparse", "docstring_parser", "matplotlib", "tensorboard", "yaml")
 
 
@@ -178,6 +179,8 @@ def main():
     # Parts that are not asked for leave their time to the others.
     spare = sum(part.seconds for part in parts(args.device) if part not in chosen)
     chosen[0] = chosen[0]._replace(seconds=chosen[0].seconds + spare)
+    if args.device != "cuda":
+        chosen = [part._replace(seconds=part.seconds * WITHOUT_A_GPU) for part in chosen]
     return check(found.detail, chosen, args.logs)
 
 

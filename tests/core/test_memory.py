@@ -143,7 +143,10 @@ def test_the_summary_counts_only_the_calls_of_a_block_that_checkpoints_inside(ca
         def forward(self, x):
             return call(True, self.inner, x)
 
-    Job(rows=[64], depth=3, layer=Outer).run(on=False, memory=AMPLE)
+    with rematch.enabled(memory=AMPLE):
+        with rematch.enabled(memory=AMPLE):
+            pass
+        Job(rows=[64], depth=3, layer=Outer).run(on=False)
     assert "kept 0% of 3 checkpointed calls" in capsys.readouterr().err
 
 

@@ -59,7 +59,7 @@ class AddedCheckpoints:
         self.blocks: dict[int, weakref.ref[nn.Module]] = {}
         self.trial: list[KeptCall] | None = None  # during a trial, the calls that begin
         self._passed: set[int] = set()
-        _scripts_policy[:] = [scripts]
+        self._scripts = scripts
 
     def find(self, model: nn.Module) -> None:
         if any(map(is_zero3, model.parameters())):
@@ -77,6 +77,7 @@ class AddedCheckpoints:
         self, block: nn.Module, stock_call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
         """Only `forward` is checkpointed, so that FSDP's hooks and the script's run once."""
+        _scripts_policy[:] = [self._scripts]  # A process may have made other budgets since this one.
         scope = vars(block)
         own = {"forward": scope["forward"]} if "forward" in scope else {}
 
