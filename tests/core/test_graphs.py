@@ -1,5 +1,7 @@
 """Recomputation inside compiled graphs."""
 
+import gc
+
 import pytest
 import torch
 import torch._functorch.config
@@ -15,7 +17,10 @@ pytestmark = [needs_torch("2.11"), pytest.mark.cpu_only("dynamo does not know th
 
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
-    yield
+    """These tests need real compilation, which a stance or a mode left by an earlier test would turn off."""
+    gc.collect()  # Ends the contexts of abandoned generators.
+    with torch.compiler.set_stance("default"):
+        yield
     torch._dynamo.reset()
 
 
